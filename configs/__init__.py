@@ -1,0 +1,1 @@
+"""Recipes, packaged so that `--config NAME` finds them from any folder."""

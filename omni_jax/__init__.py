@@ -1,0 +1,1 @@
+"""Nemotron 3 Nano Omni in JAX."""

@@ -1,0 +1,1 @@
+"""A dataset to a stream of static-shape batches."""

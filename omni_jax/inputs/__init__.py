@@ -1,0 +1,1 @@
+"""One chat to tokens, pixels and mel features, in NumPy."""

@@ -1,0 +1,1 @@
+"""The network as NNX modules. No I/O."""

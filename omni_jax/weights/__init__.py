@@ -1,0 +1,1 @@
+"""Checkpoints in the released layout: names, reading and writing."""
