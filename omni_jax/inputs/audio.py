@@ -1,0 +1,145 @@
+"""Sound: its clips, reading it as 16 kHz mono, and its log-mel features."""
+
+import functools
+import itertools
+import math
+import struct
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
+
+import av
+import numpy as np
+import scipy.fft
+import soxr
+from av.audio.stream import AudioStream
+from av.container import InputContainer
+from jaxtyping import Float
+from transformers.audio_utils import mel_filter_bank
+
+from omni_jax.inputs.example import HOP, Clip
+from omni_jax.inputs.source import Source, open_container
+
+SAMPLE_RATE = 16_000
+CLIP_SAMPLES = 30 * SAMPLE_RATE
+_SHORTEST_TAIL = SAMPLE_RATE // 10
+_LENGTH_TOLERANCE = SAMPLE_RATE // 4  # a lossy codec's packets tell its length only roughly
+_EXACT_HEADERS = ("wav", "flac")
+_FFT, _WINDOW, _PRE_EMPHASIS = 512, 400, 0.97
+_BLOCK_FRAMES = 256  # of the spectrogram at a time, so that they stay in cache
+
+
+def _audio_stream(container: InputContainer) -> AudioStream:
+    if not container.streams.audio or not container.streams.audio[0].codec_context:
+        raise ValueError("it has no audio stream")
+    return container.streams.audio[0]
+
+
+def _duration(container: InputContainer) -> Fraction:
+    """In seconds: from the header where that is exact, else from the packets."""
+    stream = _audio_stream(container)
+    if not (stream.time_base and stream.rate):
+        raise ValueError("it states no sample rate")
+    if container.format.name in _EXACT_HEADERS and stream.duration:
+        return stream.duration * stream.time_base
+    start, end, skipped = None, 0, 0
+    for packet in container.demux(stream):
+        if packet.pts is not None:
+            start = packet.pts if start is None else start
+            end = packet.pts + (packet.duration or 0)
+        if packet.has_sidedata("skip_samples"):  # the encoder's delay and padding
+            skipped += sum(struct.unpack_from("<II", bytes(packet.get_sidedata("skip_samples"))))
+    return (end - (start or 0)) * stream.time_base - Fraction(skipped, stream.rate)
+
+
+def audio_clips(source: Source) -> tuple[Clip, ...]:
+    """Cut a recording into clips of 30 s, without decoding it."""
+    with open_container(source) as container:
+        total = math.ceil(_duration(container) * SAMPLE_RATE)
+        if total <= 0:
+            raise ValueError("it holds no sound")
+    clips = []
+    for start in range(0, total, CLIP_SAMPLES):
+        samples = min(CLIP_SAMPLES, total - start)
+        # What a cut leaves over is padded, as in serving; so is a sound with too few frames to standardise.
+        padded = start > 0 or samples < 2 * HOP
+        clips.append(Clip(source, start, samples, max(0, _SHORTEST_TAIL - samples) if padded else 0))
+    return tuple(clips)
+
+
+def _mono_blocks(container: InputContainer) -> Iterator[Float[np.ndarray, " samples"]]:
+    stream = _audio_stream(container)
+    frames = container.decode(stream)
+    first = next(frames, None)
+    if first is None:
+        return
+    # Planar frames are avoided: PyAV misreads those of eight or more channels.
+    as_float = av.AudioResampler("flt", frame_size=1 << 16)
+    resampler = soxr.ResampleStream(first.rate, SAMPLE_RATE, 1, dtype="float32")
+    for frame in itertools.chain([first], frames, [None]):
+        for block in as_float.resample(frame):
+            channels = block.layout.nb_channels
+            mono = block.to_ndarray().reshape(-1, channels) @ np.full(channels, 1 / channels, np.float32)
+            if not np.isfinite(mono).all():
+                raise ValueError("it has samples that are not finite")
+            yield mono if first.rate == SAMPLE_RATE else resampler.resample_chunk(mono)
+    yield resampler.resample_chunk(np.empty(0, np.float32), last=True)
+
+
+def read_audio(source: Source) -> Float[np.ndarray, " samples"]:
+    """A whole recording as 16 kHz mono."""
+    with open_container(source) as container:
+        return np.concatenate(list(_mono_blocks(container)))
+
+
+def read_clips(clips: Sequence[Clip], bands: int) -> list[Float[np.ndarray, "frames bands"]]:
+    """The features of clips that share a source. One clip's samples are held at a time."""
+    features = {}
+    with open_container(clips[0].source) as container:
+        blocks = _mono_blocks(container)
+        block, position = np.empty(0, np.float32), 0  # the latest block, and where it starts
+        for clip in sorted(clips, key=lambda clip: clip.start):
+            samples = np.zeros(clip.samples + clip.silence, np.float32)
+            end = clip.start + clip.samples
+            while True:
+                low, high = max(position, clip.start), min(position + len(block), end)
+                if low < high:
+                    samples[low - clip.start : high - clip.start] = block[low - position : high - position]
+                if high == end or (following := next(blocks, None)) is None:
+                    break
+                block, position = following, position + len(block)
+            if end - high > _LENGTH_TOLERANCE:
+                raise ValueError(f"its sound ends at {high / SAMPLE_RATE:.2f} s, before its stated length")
+            features[clip] = log_mel(samples, bands)
+    return [features[clip] for clip in clips]
+
+
+@functools.cache
+def _mel_filters(bands: int) -> Float[np.ndarray, "bins bands"]:
+    filters = mel_filter_bank(_FFT // 2 + 1, bands, 0, SAMPLE_RATE / 2, SAMPLE_RATE, norm="slaney", mel_scale="slaney")
+    return filters.astype(np.float32)
+
+
+def log_mel(samples: Float[np.ndarray, " samples"], bands: int) -> Float[np.ndarray, "frames bands"]:
+    """The len(samples) // 160 valid frames, each band standardised over them."""
+    frames = len(samples) // HOP
+    padded = np.zeros(len(samples) + _WINDOW, np.float32)
+    emphasised = padded[_WINDOW // 2 : -_WINDOW // 2]
+    emphasised[:] = samples
+    emphasised[1:] -= np.float32(_PRE_EMPHASIS) * emphasised[:-1]
+    windows = np.lib.stride_tricks.sliding_window_view(padded, _WINDOW)[::HOP][:frames]
+    hann = np.hanning(_WINDOW).astype(np.float32)
+
+    mel = np.empty((frames, bands), np.float32)
+    # Power does not depend on where in the FFT's frame the window lies.
+    buffer = np.zeros((_BLOCK_FRAMES, _FFT), np.float32)
+    for start in range(0, frames, _BLOCK_FRAMES):
+        block = windows[start : start + _BLOCK_FRAMES]
+        np.multiply(block, hann, out=buffer[: len(block), :_WINDOW])
+        spectrum = scipy.fft.rfft(buffer[: len(block)])
+        mel[start : start + len(block)] = (spectrum.real**2 + spectrum.imag**2) @ _mel_filters(bands)
+    mel = np.log(mel + np.float32(2**-24))
+    # In float32 a silent band's mean is off by as much as the 1e-5 that it is then divided by.
+    mel -= mel.mean(axis=0, dtype=np.float64).astype(np.float32)
+    variance = np.square(mel).sum(axis=0, dtype=np.float64) / max(frames - 1, 1)
+    mel /= (np.sqrt(variance) + 1e-5).astype(np.float32)
+    return mel

@@ -1,0 +1,101 @@
+"""Still images: the dynamic-resolution grid, and reading a file as a viewer would show it."""
+
+import math
+
+import numpy as np
+from jaxtyping import Real
+from PIL import ExifTags, Image
+
+from omni_jax.batch import MERGE, PATCHES_PER_TOKEN
+from omni_jax.config import VisionConfig
+from omni_jax.inputs.example import Grid
+from omni_jax.inputs.source import Source, reading
+
+MAX_PIXELS = 128_000_000
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_SIDEWAYS = (5, 6, 7, 8)
+
+
+def image_grid(height: int, width: int, config: VisionConfig, images: int = 1) -> Grid:
+    """The released processor's grid for one of a chat's `images` images."""
+    budget = max(PATCHES_PER_TOKEN * (config.processor_context - 4), config.min_patches * images)
+    budget = max(min(budget, config.max_patches or budget), config.min_patches)
+    # Not a ceiling: ties go to the even number, so an odd whole number of patches gains one.
+    grid = _scale_down(Grid(*(round(side / config.patch_size + 0.5) for side in (height, width))), budget)
+    if grid.patches < config.min_patches < budget:
+        growth = math.sqrt(config.min_patches / grid.patches)
+        grid = Grid(*(math.ceil(growth * side) for side in grid))
+    return _whole_squares(grid, budget)
+
+
+def shrink_grid(grid: Grid, budget: int) -> Grid:
+    """A grid of about the same shape within `budget` patches."""
+    if grid.patches <= budget:
+        return grid
+    longest = max(MERGE, budget // PATCHES_PER_TOKEN * MERGE)  # for a sliver, whose short side cannot shrink
+    return Grid(*(min(side, longest) for side in _whole_squares(_scale_down(grid, budget), budget)))
+
+
+def _scale_down(grid: Grid, budget: int) -> Grid:
+    factor = min(1.0, math.sqrt(budget / grid.patches))
+    return Grid(*(max(1, math.floor(factor * side)) for side in grid))
+
+
+def _whole_squares(grid: Grid, budget: int) -> Grid:
+    def even(side: int, other: int) -> int:
+        if side % MERGE == 0:
+            return side
+        return side + 1 if (side + 1) * other <= budget else max(MERGE, side - 1)
+
+    rows = even(grid.rows, grid.columns)
+    return Grid(rows, even(grid.columns, rows))
+
+
+def _orientation(image: Image.Image) -> int:
+    if image.format == "TIFF":  # Pillow turns these itself
+        return 1
+    # The PNG plug-in's own getexif decodes the whole image.
+    return Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
+
+
+def image_size(source: Source) -> tuple[int, int]:
+    """Height and width when upright, from the header."""
+    with reading(source) as file, Image.open(file) as image:
+        if image.height * image.width > MAX_PIXELS:
+            raise ValueError(f"it has {image.height * image.width:,} pixels, and the limit is {MAX_PIXELS:,}")
+        return image.size if _orientation(image) in _SIDEWAYS else (image.height, image.width)
+
+
+def read_image(source: Source) -> Real[np.ndarray, "height width 3"]:
+    """Upright RGB from 0 to 255, with transparency on white."""
+    with reading(source) as file, Image.open(file) as stored:
+        turn = _UPRIGHT.get(_orientation(stored))
+        image = stored if turn is None else stored.transpose(turn)
+        if image.mode.startswith(("I", "F")):
+            return _deep_grey(image)
+        if image.has_transparency_data:
+            layer = image.convert("RGBA")
+            image = Image.new("RGB", image.size, "white")
+            image.paste(layer, mask=layer)
+            del layer
+        return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def _deep_grey(image: Image.Image) -> Real[np.ndarray, "height width 3"]:
+    """16-bit and floating-point grey, which Pillow's conversion would clip at 255."""
+    grey = np.array(image, np.float32)
+    if not np.isfinite(grey).all():
+        raise ValueError("it has pixels that are not finite")
+    white = 65535 if image.mode != "F" else 1 if grey.max() <= 1 else 255
+    if "transparency" in image.info:
+        grey[grey == image.info["transparency"]] = white
+    grey /= white / 255
+    return np.broadcast_to(grey.clip(0, 255, out=grey)[..., None], (*grey.shape, 3))

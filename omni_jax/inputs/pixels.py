@@ -1,0 +1,60 @@
+"""Resize, normalise and cut a picture into patches, in one pass.
+
+The resize is antialiased bicubic in float32 with its overshoot kept. Its weights are a band, so each square of patches
+is two small matrix products, and only a strip of the picture is ever held as floats.
+"""
+
+import functools
+import math
+
+import numpy as np
+from jaxtyping import Float, Int, Real
+
+from omni_jax.batch import MERGE
+from omni_jax.config import VisionConfig
+from omni_jax.inputs.example import Grid
+
+
+def _cubic(distance: Float[np.ndarray, "*shape"]) -> Float[np.ndarray, "*shape"]:
+    """Keys' kernel with a = -0.5."""
+    x = np.minimum(np.abs(distance), 2)
+    return np.where(x < 1, (1.5 * x - 2.5) * x * x + 1, ((2.5 - 0.5 * x) * x - 4) * x + 2)
+
+
+@functools.lru_cache(maxsize=64)
+def _bands(
+    size: int, blocks: int, side: int
+) -> tuple[Int[np.ndarray, "blocks taps"], Float[np.ndarray, "blocks taps side"]]:
+    """For each block of `side` outputs along one axis, the inputs that it reads and their weights."""
+    scale = size / (blocks * side)
+    stretch = max(scale, 1.0)
+    centres = (np.arange(blocks * side).reshape(blocks, 1, side) + 0.5) * scale - 0.5
+    taps = min(size, math.ceil((side - 1) * scale + 4 * stretch) + 1)
+    first = np.clip(np.ceil(centres[:, 0, :1] - 2 * stretch).astype(int), 0, size - taps)
+    inputs = first + np.arange(taps)
+    weights = _cubic(((inputs[:, :, None] - centres) / stretch).astype(np.float32))
+    return inputs, weights / weights.sum(axis=1, keepdims=True)
+
+
+def to_patches(
+    picture: Real[np.ndarray, "height width 3"], grid: Grid, config: VisionConfig
+) -> Float[np.ndarray, "patches values"]:
+    """Patches of a picture with values from 0 to 255: square by square, each (channel, y, x)."""
+    height, width, _ = picture.shape
+    patch, side = config.patch_size, MERGE * config.patch_size
+    down, across = grid.rows // MERGE, grid.columns // MERGE
+    rows, row_weights = _bands(height, down, side)
+    columns, column_weights = _bands(width, across, side)
+    std = np.repeat(np.array(config.pixel_std, np.float32), patch**2)
+    gain, shift = 1 / (255 * std), np.repeat(np.array(config.pixel_mean, np.float32), patch**2) / std
+
+    patches = np.empty((down, across, MERGE, MERGE, 3, patch, patch), np.float32)
+    for out, inputs, weights in zip(patches, rows, row_weights, strict=True):
+        strip = picture[inputs[0] : inputs[-1] + 1].astype(np.float32, order="C").reshape(len(inputs), -1)
+        by_column = (strip.T @ weights).reshape(width, 3 * side)
+        squares = by_column[columns].transpose(0, 2, 1) @ column_weights
+        out[...] = squares.reshape(across, 3, MERGE, patch, MERGE, patch).transpose(0, 2, 4, 1, 3, 5)
+        values = out.reshape(-1, config.patch_values)
+        values *= gain
+        values -= shift
+    return patches.reshape(grid.patches, config.patch_values)

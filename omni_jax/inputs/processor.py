@@ -1,0 +1,122 @@
+"""From a chat to an Example, with a checkpoint's own tokenizer and template. No media are decoded here."""
+
+import functools
+import hashlib
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from omni_jax.batch import Bucket
+from omni_jax.config import OmniConfig
+from omni_jax.errors import UserError
+from omni_jax.inputs.adjust import Attachment, adjust
+from omni_jax.inputs.audio import audio_clips
+from omni_jax.inputs.chat import AUDIO, IMAGE, VIDEO, Chat, Media
+from omni_jax.inputs.example import Example, Item, Limits, Span, Still, count_tokens, measure
+from omni_jax.inputs.image import image_grid, image_size
+from omni_jax.inputs.template import MEDIA_TAGS, ChatTemplate
+from omni_jax.inputs.tokenizer import Tokenizer, live_pattern
+from omni_jax.inputs.video import Video, sample_video
+
+_PICTURE = ("<img>", MEDIA_TAGS[IMAGE], "</img>")
+_SOUND = ("<so_start>", MEDIA_TAGS[AUDIO], "<so_end>")
+_ANY_TAG = live_pattern(MEDIA_TAGS.values())
+
+
+class Processor:
+    def __init__(self, folder: Path, config: OmniConfig) -> None:
+        self.config = config
+        self._tokenizer_file = folder / "tokenizer.json"
+        self.tokenizer = Tokenizer(self._tokenizer_file)
+        self.template = ChatTemplate(folder, self.tokenizer)
+        for token in (_PICTURE if config.vision else ()) + (_SOUND if config.audio else ()):
+            if token not in self.tokenizer.controls:
+                raise UserError(f"{self._tokenizer_file} lacks the token {token}, which this model's media need.")
+        self._placeholders = {self.tokenizer.controls.get(MEDIA_TAGS[kind]) for kind in (IMAGE, AUDIO)}
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Changes with anything that could change an Example, this package's code included."""
+        settings = (self.config.vision, self.config.audio, self.template.text, self.template.named_tokens)
+        digest = hashlib.sha256(repr(settings).encode())
+        for file in (self._tokenizer_file, *sorted(Path(__file__).parent.glob("*.py"))):
+            digest.update(file.read_bytes())
+        return digest.hexdigest()
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text of `ids`, control tokens included."""
+        return self.tokenizer.decode(ids)
+
+    def prepare(self, chat: Chat, limits: Limits, *, generation_prompt: bool = False) -> Example:
+        """Tokenise a chat and lay out its media within `limits`. A bad row raises UserError."""
+        pieces = _ANY_TAG.split(self.template.render(chat, generation_prompt))
+        texts, ordered = pieces[::2], _in_prompt_order(chat.media, tags=pieces[1::2])
+        images = sum(item.kind == IMAGE for item in ordered)
+        media: Sequence[Attachment] = [self._inspect(item, images) for item in ordered]
+        encode = functools.cache(self.tokenizer.encode)  # shrinking images leaves the text as it is
+
+        def lay_out(media: Sequence[Attachment]) -> tuple[list[int], list[Item], Bucket]:
+            text, items = self._outline(texts, media)
+            ids = encode(text)
+            return ids, items, measure(len(ids) + sum(count_tokens(item) - 1 for item in items), items)
+
+        ids, items, footprint = lay_out(media)
+        if limits.excess(footprint) and self.config.vision:
+            media = adjust(media, lambda trial: not limits.excess(lay_out(trial)[2]), self.config.vision)
+            ids, items, footprint = lay_out(media)
+        if excess := limits.excess(footprint):
+            smallest = "with its images and videos at their smallest, " if footprint.patches else ""
+            raise UserError(f"{smallest}the chat {chat.id!r} takes {excess}")
+        return self._expand(chat.id, ids, items)
+
+    def _inspect(self, media: Media, images: int) -> Attachment:
+        vision = self.config.vision
+        if media.kind == IMAGE and vision:
+            return Still(media.source, image_grid(*image_size(media.source), vision, images), vision.prefix_tokens)
+        if media.kind == VIDEO and vision:
+            return sample_video(media.source, vision)
+        if media.kind == AUDIO and self.config.audio:
+            return audio_clips(media.source)
+        raise UserError(f"the chat has {media.kind} input, but this model has no tower for it")
+
+    def _outline(self, texts: Sequence[str], media: Sequence[Attachment]) -> tuple[str, list[Item]]:
+        """The whole text with a single placeholder for each item, and those items."""
+        pieces, items = [texts[0]], list[Item]()
+        for attachment, following in zip(media, texts[1:], strict=True):
+            if isinstance(attachment, Still):
+                pieces += _PICTURE
+                items.append(attachment)
+            elif isinstance(attachment, Video):
+                assert self.config.vision
+                labels, tubelets = zip(*attachment.tubelets(self.config.vision), strict=True)
+                pieces.append("\n".join(label + "".join(_PICTURE) for label in labels))
+                items += tubelets
+            else:
+                opening, placeholder, closing = _SOUND
+                pieces += (opening, placeholder * len(attachment), closing)
+                items += attachment
+            pieces.append(following)
+        return "".join(pieces), items
+
+    def _expand(self, id_: str | int, outline: list[int], items: Sequence[Item]) -> Example:
+        """Repeat each item's placeholder, and record where it went."""
+        places = [at for at, token in enumerate(outline) if token in self._placeholders] if items else []
+        repeats, spans, added = np.ones(len(outline), np.intp), [], 0
+        for at, item in zip(places, items, strict=True):
+            repeats[at] = tokens = count_tokens(item)
+            spans.append(Span(at + added, tokens, item))
+            added += tokens - 1
+        token_ids, loss_mask = np.array(outline, np.int32), self.template.loss_mask(outline)
+        return Example(id_, token_ids.repeat(repeats), loss_mask.repeat(repeats), tuple(spans))
+
+
+def _in_prompt_order(media: Sequence[Media], tags: Sequence[str]) -> list[Media]:
+    """The template decides where each kind goes; within a kind, items keep their order."""
+    waiting = {}
+    for kind, tag in MEDIA_TAGS.items():
+        items = [item for item in media if item.kind == kind]
+        if tags.count(tag) != len(items):
+            raise UserError(f"the chat template wrote {tags.count(tag)} {tag} tags for {len(items)} {kind} parts")
+        waiting[tag] = iter(items)
+    return [next(waiting[tag]) for tag in tags]
