@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from omni_jax.ops.kernels import ScanKernel
 from omni_jax.ops.segments import document_starts
-from omni_jax.ops.ssd import context, recurrence, xla
+from omni_jax.ops.ssd import context, recurrence, tpu, xla
 from omni_jax.ops.ssd.steps import Outputs, State, Steps
 from omni_jax.sharding import SCAN, SCAN_STATE, Axes, dividing, shard
 
@@ -36,6 +36,9 @@ def selective_scan(
     Neighbouring heads share a group. Padding (segment id 0) leaves S as it is. `initial_state` belongs to the row's
     first document, and the float32 state returned follows its last real token. A kernel may override `chunk_size`.
     """
+    sizes = x.shape[2] // b.shape[2], x.shape[3], b.shape[3], x.dtype
+    if not supports(kernel, *sizes):
+        raise ValueError(f"The {kernel} scan does not serve (heads a group, head size, state, dtype) = {sizes}.")
     rows, time, groups = (dividing(size, axes) for size, axes in zip(b.shape, SCAN, strict=False))
     by_row, by_time, by_group = rows or None, time or None, groups or None
     tokens, flags, states = P(by_row, by_time, by_group), P(by_row, by_time), P(by_row, by_group)
@@ -47,8 +50,10 @@ def selective_scan(
 
 
 def supports(kernel: ScanKernel, heads_per_group: int, head_size: int, state: int, dtype: DTypeLike) -> bool:
-    """Whether `kernel` serves these sizes. "xla" and "recurrence" serve all."""
-    return kernel in ("recurrence", "xla")
+    """Whether `kernel` serves these sizes. Only the kernels that run on accelerators are particular."""
+    if kernel == "pallas_tpu":
+        return tpu.supports(heads_per_group, head_size, state) and jnp.dtype(dtype) in (jnp.bfloat16, jnp.float32)
+    return True
 
 
 def _scan_shard(
@@ -90,6 +95,11 @@ def _scan_shard(
 
 
 def _run(kernel: ScanKernel, steps: Steps, state: State, chunk_size: int) -> tuple[Outputs, State]:
-    if kernel == "recurrence" or steps.x.shape[1] == 1:
-        return recurrence.scan(steps, state)
-    return xla.scan(steps, state, chunk_size)
+    match "recurrence" if steps.x.shape[1] == 1 else kernel:
+        case "recurrence":
+            return recurrence.scan(steps, state)
+        case "xla":
+            return xla.scan(steps, state, chunk_size)
+        case "pallas_tpu" | "pallas_tpu_interpret":
+            return tpu.scan(steps, state, chunk_size, interpret=kernel != "pallas_tpu")
+    raise ValueError(f"There is no scan kernel named {kernel!r}.")

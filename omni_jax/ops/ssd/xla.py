@@ -1,35 +1,63 @@
-"""The chunked scan in plain XLA: matmuls within a chunk, the recurrence between chunks."""
+"""The chunked scan in plain XLA: matmuls within a chunk, the recurrence between chunks.
 
+A loop walks blocks of chunks and recomputes each in the backward pass, so only a state a block is kept.
+"""
+
+import math
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 from einops import rearrange
+from jaxtyping import Array, Float
 
+from omni_jax.ops.ssd.chunks import Decays, chunk_decays, visible
 from omni_jax.ops.ssd.steps import Outputs, State, Steps
+
+# A CPU wants a block that stays in its cache, an accelerator one that is worth a launch.
+CPU_CHUNK_SIZE, CPU_CHUNKS_PER_BLOCK = 64, 1
+ACCELERATOR_CHUNKS_PER_BLOCK = 16
+
+type Tokens = Float[Array, "rows chunks size groups heads head_size"]
+type Projections = Float[Array, "rows chunks size groups state"]
+type Carry = Float[Array, "rows groups state heads head_size"]  # a group's heads then share one matmul
 
 _einsum = partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 
 def scan(steps: Steps, state: State, chunk_size: int) -> tuple[Outputs, State]:
     time = steps.x.shape[1]
-    size = min(chunk_size, time)
-    chunks = jax.tree.map(lambda v: rearrange(v, "r (k t) ... -> k r t ...", t=size), steps.padded_to(size))
-    state, y = jax.lax.scan(jax.checkpoint(_chunk, prevent_cse=False), state, chunks)
-    return rearrange(y, "k r t ... -> r (k t) ...")[:, :time], state
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    if device is None or device.platform == "cpu":
+        size, per_block = min(chunk_size, time, CPU_CHUNK_SIZE), CPU_CHUNKS_PER_BLOCK
+    else:
+        size = min(chunk_size, time)
+        per_block = min(ACCELERATOR_CHUNKS_PER_BLOCK, math.ceil(time / size))
+    steps = steps.padded_to(size * per_block)
+    x, b, c = (rearrange(v, "r (k t) ... -> r k t ...", t=size) for v in (steps.x, steps.b, steps.c))
+    blocks = jax.tree.map(
+        lambda v: rearrange(v, "r (j k) ... -> j r k ...", k=per_block), (x, b, c, chunk_decays(steps, size))
+    )
+    carry, y = jax.lax.scan(jax.checkpoint(_block, prevent_cse=False), jnp.moveaxis(state, -1, 2), blocks)
+    return rearrange(y, "j r k t ... -> r (j k t) ...")[:, :time], jnp.moveaxis(carry, 2, -1)
 
 
-def _chunk(state: State, steps: Steps) -> tuple[State, Outputs]:
-    x, dt, log_decay, b, c, starts = steps
+def _block(state: Carry, block: tuple[Tokens, Projections, Projections, Decays]) -> tuple[Carry, Tokens]:
+    x, b, c, (dt, elapsed, from_start, to_end, total, document) = block
     dtype = x.dtype
-    elapsed = jnp.moveaxis(jnp.cumsum(log_decay, axis=1), 1, -1)
-    document = jnp.cumsum(starts, axis=1)[:, None, None]
-    visible = jnp.tril(document[..., :, None] == document[..., None, :])
-    decay = jnp.exp(jnp.where(visible, elapsed[..., :, None] - elapsed[..., None, :], -jnp.inf))
-    from_start = jnp.where(document == 0, jnp.exp(elapsed), 0)
-    u = jnp.moveaxis(x * dt[..., None], 1, 3)
-    mixing = _einsum("rtgn,rsgn->rgts", c, b)[:, :, None] * decay
-    y = _einsum("rghts,rghsp->rghtp", mixing.astype(dtype), u.astype(dtype))
-    y += from_start[..., None] * _einsum("rtgn,rghpn->rghtp", c, state.astype(dtype))
-    added = _einsum("rghsp,rsgn->rghpn", (u * decay[..., -1, :, None]).astype(dtype), b)
-    return from_start[..., -1, None, None] * state + added, jnp.moveaxis(y, 3, 1).astype(dtype)
+
+    weighted = x.swapaxes(2, 3) * rearrange(to_end, "r k g h s -> r k g s h 1")
+    added = _einsum("rksgn,rkgshp->rkgnhp", b, weighted.astype(dtype))
+    entering = []
+    for k in range(x.shape[1]):
+        entering.append(state.astype(dtype))
+        state = total[:, k, :, None, :, None] * state + added[:, k]
+    carried = _einsum("rktgn,rkgnhp->rkgthp", c, jnp.stack(entering, axis=1))
+    carried *= rearrange(from_start, "r k g h t -> r k g t h 1")
+
+    seen = visible(document)[:, :, None, None]
+    decay = jnp.exp(jnp.where(seen, elapsed[..., :, None] - elapsed[..., None, :], -jnp.inf))
+    mixing = _einsum("rktgn,rksgn->rkgts", c, b)[:, :, :, None] * decay
+    inputs = jnp.moveaxis(x, 2, 4) * dt[..., None]
+    within = _einsum("rkghts,rkghsp->rkghtp", mixing.astype(dtype), inputs.astype(dtype))
+    return state, (jnp.moveaxis(within, 4, 2) + carried.swapaxes(2, 3)).astype(dtype)
