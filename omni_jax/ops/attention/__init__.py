@@ -1,0 +1,67 @@
+"""Attention in which each query sees one range of keys: that covers documents, causality, images and caches."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from omni_jax.ops.attention.ranges import KeyRanges, segment_ranges
+from omni_jax.ops.attention.xla import blockwise_attention
+from omni_jax.ops.kernels import AttentionKernel
+from omni_jax.sharding import ROWS, TIME, TOKENS, WHOLE_TIME, axis_size, dividing, shard
+
+
+def supports(kernel: AttentionKernel, head_size: int, dtype: DTypeLike) -> bool:
+    if kernel == "mosaic_gpu":  # larger heads would not leave the gradients room in registers
+        return jnp.dtype(dtype) == jnp.bfloat16 and head_size % 16 == 0 and 64 <= head_size <= 128
+    return kernel != "splash" or (head_size % 16 == 0 and 64 <= head_size <= 128)
+
+
+def repeat_kv_heads(array: Float[Array, "rows time kv_heads size"], query_heads: int) -> Array:
+    """Repeat heads until every device's query heads find their own beside them."""
+    rows, time, heads, size = array.shape
+    needed = math.lcm(heads, axis_size(dividing(query_heads, TIME)))
+    if needed == heads:
+        return array
+    repeated = jnp.broadcast_to(
+        array[:, :, :, None], (rows, time, heads, needed // heads, size), out_sharding=jax.typeof(array).sharding
+    )
+    return repeated.reshape(rows, time, needed, size)
+
+
+def attend(
+    query: Float[Array, "rows time heads size"],
+    key: Float[Array, "rows time kv_heads size"],
+    value: Float[Array, "rows time kv_heads size"],
+    segment_ids: Int[Array, "rows time"],
+    *,
+    causal: bool,
+    kernel: AttentionKernel,
+    longest: int | None = None,
+) -> Float[Array, "rows time heads size"]:
+    """Self-attention within each segment. Devices take whole rows of a few heads, so causal work is balanced.
+
+    `longest` promises that no segment is longer. A TPU needs it for rows of over 200,000 tokens that are not causal.
+    """
+    if not supports(kernel, query.shape[-1], query.dtype):
+        raise ValueError(f"The {kernel} attention kernel does not take {query.dtype} heads of {query.shape[-1]}.")
+
+    def on_device(query: Array, key: Array, value: Array, segment_ids: Array) -> Array:
+        ranges = segment_ranges(segment_ids, causal)
+        if kernel == "xla":
+            return blockwise_attention(query, key, value, ranges)
+        from omni_jax.ops.attention import accelerated  # slow to import
+
+        if kernel == "mosaic_gpu":
+            return accelerated.flash_attention(query, key, value, ranges, causal)
+        interpret = kernel == "splash_interpret"
+        return accelerated.splash_attention(
+            query, key, value, segment_ids, causal, longest=longest, interpret=interpret
+        )
+
+    key, value = (repeat_kv_heads(array, query.shape[2]) for array in (key, value))
+    query, key, value = (shard(array, WHOLE_TIME) for array in (query, key, value))
+    by_heads = jax.shard_map(on_device, out_specs=jax.typeof(query).sharding.spec, check_vma=False)
+    return shard(by_heads(query, key, value, shard(segment_ids, ROWS)), TOKENS)
