@@ -81,8 +81,8 @@ def fullest_row(footprints: Int[np.ndarray, "examples 4"], room: Bucket) -> Buck
 
     def most(sizes: Int[np.ndarray, " examples"]) -> int:
         densest = np.argsort(-sizes / tokens)
-        totals = (np.append(0, values[densest].cumsum()) for values in (tokens, sizes))
-        return math.ceil(np.interp(room.tokens, *totals))
+        spent, gained = (np.append(0, values[densest].cumsum()) for values in (tokens, sizes))
+        return math.ceil(np.interp(room.tokens, spent, gained))
 
     return Bucket(
         tokens=min(room.tokens, int(tokens.sum())),

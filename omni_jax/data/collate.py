@@ -176,4 +176,5 @@ def place(batch: Batch, mesh: Mesh) -> Batch:
             array.decode(index or () for index in sharding.addressable_devices_indices_map(array.shape).values())
         return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
 
-    return jax.tree.map(put, batch, batch_shardings(batch, mesh))
+    with jax.set_mesh(mesh):  # the caller may be under another
+        return jax.tree.map(put, batch, batch_shardings(batch, mesh))

@@ -71,7 +71,7 @@ class LazyArray:
         files: dict[tuple[Any, ...], list[Item]] = {}
         for item in dict.fromkeys(block.item for block in blocks):
             files.setdefault((type(item), item.source, None if isinstance(item, Clip) else item.grid), []).append(item)
-        causes = {}
+        causes: dict[Seat, str] = {}
         with ThreadPoolExecutor(_DECODING_THREADS) as pool:
             jobs = [(items, pool.submit(_read, items, self._config)) for items in files.values()]
             for items, job in jobs:

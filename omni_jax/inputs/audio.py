@@ -37,18 +37,21 @@ def _audio_stream(container: InputContainer) -> AudioStream:
 def _duration(container: InputContainer) -> Fraction:
     """In seconds: from the header where that is exact, else from the packets."""
     stream = _audio_stream(container)
-    if not (stream.time_base and stream.rate):
+    if not (stream.time_base and stream.codec_context.rate):
         raise ValueError("it states no sample rate")
     if container.format.name in _EXACT_HEADERS and stream.duration:
         return stream.duration * stream.time_base
-    start, end, skipped = None, 0, 0
+    start, end, skipped, previous = None, 0, 0, 0
     for packet in container.demux(stream):
+        duration = packet.duration or 0
         if packet.pts is not None:
             start = packet.pts if start is None else start
-            end = packet.pts + (packet.duration or 0)
-        if packet.has_sidedata("skip_samples"):  # the encoder's delay and padding
-            skipped += sum(struct.unpack_from("<II", bytes(packet.get_sidedata("skip_samples"))))
-    return (end - (start or 0)) * stream.time_base - Fraction(skipped, stream.rate)
+            end = packet.pts + duration
+        if packet.has_sidedata("skip_samples"):
+            delay, padding = struct.unpack_from("<II", bytes(packet.get_sidedata("skip_samples")))
+            skipped += delay + (padding if duration >= previous else 0)  # some containers have cut it off already
+        previous = duration
+    return (end - (start or 0)) * stream.time_base - Fraction(skipped, stream.codec_context.rate)
 
 
 def audio_clips(source: Source) -> tuple[Clip, ...]:

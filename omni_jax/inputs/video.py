@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from fractions import Fraction
 from typing import Self
 
 import numpy as np
@@ -89,7 +88,7 @@ def sample_video(source: Source, config: VisionConfig) -> Video:
         height, width = size[::-1] if round(first[0].rotation / 90) % 2 else size
         timestamps = np.unique(shown)
         seconds = (timestamps - timestamps[0]) * float(stream.time_base)
-        labels = _label_times(seconds, (stream.average_rate, stream.guessed_rate))
+        labels = _label_times(seconds, [float(rate) for rate in (stream.average_rate, stream.guessed_rate) if rate])
         seek_points = np.unique(keyframes)[1:] if container.format.name.startswith(_EXACT_SEEKING) else np.empty(0)
 
     chosen = _nearest_frames(seconds)
@@ -108,13 +107,11 @@ def _nearest_frames(seconds: Float[np.ndarray, " frames"]) -> Int[np.ndarray, " 
     return np.flatnonzero(np.diff(ticks_so_far, prepend=0))
 
 
-def _label_times(
-    seconds: Float[np.ndarray, " frames"], rates: Sequence[Fraction | None]
-) -> Float[np.ndarray, " frames"]:
+def _label_times(seconds: Float[np.ndarray, " frames"], rates: Sequence[float]) -> Float[np.ndarray, " frames"]:
     """At a constant rate the model was trained on frames of whole milliseconds: frame 30 at 30 a second is 0.99."""
     index = np.arange(len(seconds))
     for rate in rates:
-        if rate and np.abs(seconds - index / float(rate)).max() <= _CLOCK_TOLERANCE:
+        if np.abs(seconds - index / rate).max() <= _CLOCK_TOLERANCE:
             return index * int(1000 / rate) / 1000
     return seconds
 
@@ -122,7 +119,7 @@ def _label_times(
 def _decode(container: InputContainer, frames: Sequence[Frame]) -> Iterator[VideoFrame]:
     """The given frames, in order, decoding as few others as the codec allows."""
     stream = _video_stream(container)
-    stream.thread_type = "AUTO"
+    stream.codec_context.thread_type = "AUTO"
     wanted = {frame.timestamp for frame in frames}
 
     def onwards() -> Iterator[VideoFrame]:
