@@ -4,7 +4,7 @@ Every array is global and starts with the rows. A row packs whole documents, and
 way. Segment id 0 is padding, and nothing else is. Grids and lengths are data; only the bucket sets shapes.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import jax
 from jaxtyping import Array, Bool, Float, Int
@@ -66,3 +66,6 @@ class Batch:
     loss_mask: Bool[Array, "rows time"]  # whether the target counts; never at a document's last token
     patches: Patches | None = None
     sounds: Sounds | None = None
+    values: dict[str, Float[Array, "rows time"]] = field(
+        default_factory=dict
+    )  # for a caller's loss; shifted as targets

@@ -54,11 +54,11 @@ class MeshShape:
 
 
 def make_mesh(shape: MeshShape, devices: Sequence[Any] | None = None) -> Mesh:
-    devices = devices or jax.devices()
+    every_device, devices = devices is None, devices or jax.devices()
     one_cpu = devices[0].platform == "cpu" and jax.process_count() == 1  # its virtual devices are no reason to shard
     sizes = shape.sizes(1 if one_cpu else len(devices))
     needed = math.prod(sizes)
-    if needed > len(devices) or (needed < len(devices) and jax.process_count() > 1):
+    if needed > len(devices) or (needed < len(devices) and every_device and jax.process_count() > 1):
         raise UserError(f"The mesh {'x'.join(map(str, sizes))} takes {needed} devices, but there are {len(devices)}.")
     return jax.make_mesh(sizes, AXES, axis_types=(AxisType.Explicit,) * 3, devices=devices[:needed])
 
@@ -79,8 +79,19 @@ def spec(shape: Sequence[int], layout: Layout) -> PartitionSpec:
     return PartitionSpec(*(dividing(size, axes) or None for size, axes in zip(shape, layout, strict=False)))
 
 
+def _axes_of(partition: PartitionSpec) -> Layout:
+    return tuple((entry,) if isinstance(entry, str) else entry or () for entry in partition)
+
+
 def shard(array: jax.Array, layout: Layout) -> jax.Array:
-    return jax.reshard(array, spec(array.shape, layout))
+    """Gather the axes that go, move those that stay, then split by the new ones. Asked for all three at once, XLA's
+    partitioner replicates the whole array."""
+    final = spec(array.shape, layout)
+    source, target = _axes_of(jax.typeof(array).sharding.spec), _axes_of(final)
+    staying = set(itertools.chain(*source)) & set(itertools.chain(*target))
+    for stage in (source, target) if staying else ():
+        array = jax.reshard(array, PartitionSpec(*(tuple(a for a in axes if a in staying) or None for axes in stage)))
+    return jax.reshard(array, final)
 
 
 def storage_spec(shape: Sequence[int], dimensions: Sequence[int]) -> PartitionSpec:

@@ -1,0 +1,83 @@
+"""The settings that turn a data file into rows, shared by every command that reads one."""
+
+import logging
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from omni_jax.api.session import required
+from omni_jax.batch import LANE_FRAMES, PATCHES_PER_TOKEN
+from omni_jax.config import OmniConfig
+from omni_jax.data.dataset import Dataset, open_dataset
+from omni_jax.data.plans import Planner
+from omni_jax.errors import require_positive
+from omni_jax.inputs.example import Limits
+from omni_jax.inputs.processor import Processor
+
+log = logging.getLogger(__name__)
+
+_CLIP_SECONDS = 30  # what a lane holds
+_USUAL_ROW = 4096
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataSettings:
+    data: str | None = None
+    """A JSONL file of chats."""
+    seq_len: int | None = None
+    """The most tokens in an example, by default the model's context. A longer one has its images shrunk, then its video
+    thinned."""
+    max_image_tokens: int | None = None
+    """The most image and video tokens in a row, to bound the vision tower's memory."""
+    max_audio_seconds: int | None = None
+    """The most audio in a row, to bound the audio tower's memory."""
+    batch_size: int = 8
+    """Rows a step, over all devices."""
+    packing: bool = True
+    """Fill each row with several examples. Off, a row holds one."""
+    max_buckets: int = 8
+    """The most shapes to compile."""
+    skip_bad_rows: bool = False
+    """Drop and list bad rows, instead of stopping."""
+
+    def __post_init__(self) -> None:
+        require_positive(self, "seq_len", "batch_size", "max_buckets", "max_image_tokens", "max_audio_seconds")
+
+    def limits(self, config: OmniConfig) -> Limits:
+        images, seconds = self.max_image_tokens, self.max_audio_seconds
+        return Limits(
+            self.seq_len or config.language.max_positions,
+            patches=images and images * PATCHES_PER_TOKEN,
+            audio_frames=seconds and math.ceil(seconds / _CLIP_SECONDS) * LANE_FRAMES,
+        )
+
+    def planner(self, dataset: Dataset, seed: int | None = None) -> Planner:
+        """Without a seed, one pass in order."""
+        limits = self.limits(dataset.config)
+        if self.seq_len is None:  # the model's whole context would make needlessly large rows
+            limits = Limits(max(_USUAL_ROW, int(dataset.footprints[:, 0].max())), limits.patches, limits.audio_frames)
+        return Planner(
+            dataset, rows=self.batch_size, limits=limits, packing=self.packing, seed=seed, max_buckets=self.max_buckets
+        )
+
+
+def read_dataset(
+    settings: DataSettings,
+    processor: Processor,
+    data: str | None = None,
+    *,
+    need_targets: bool = True,
+    generation_prompt: bool = False,
+) -> Dataset:
+    """`data`, or else `settings.data`."""
+    dataset = open_dataset(
+        Path(data or required(settings.data, "data")).expanduser(),
+        processor,
+        settings.limits(processor.config),
+        skip_bad_rows=settings.skip_bad_rows,
+        need_targets=need_targets,
+        generation_prompt=generation_prompt,
+    )
+    for message in dataset.skipped:
+        log.warning("Skipped %s", message)
+    return dataset

@@ -1,0 +1,32 @@
+"""Writing a command's results as JSONL."""
+
+import json
+import sys
+from collections.abc import Iterable
+
+import jax
+
+from omni_jax.config import Json
+from omni_jax.errors import UserError
+from omni_jax.weights.source import absolute_path
+
+
+def write_results(rows: Iterable[Json], output: str | None, *, data: str | None) -> None:
+    """To `output`, which is replaced only once every row is there, or else to standard output."""
+    lines = (json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+    if jax.process_index() > 0:  # it must still take its part in the work
+        for _ in lines:
+            pass
+    elif output is None:
+        sys.stdout.writelines(lines)
+    else:
+        target = absolute_path(output)
+        if target.is_dir() or (data and target == absolute_path(data)):
+            raise UserError(
+                f"--output {output} is {'a folder' if target.is_dir() else 'the data file'}. Name a new file."
+            )
+        target.parent.mkdir(parents=True, exist_ok=True)
+        draft = target.with_name(f"{target.name}.partial")
+        with draft.open("w") as file:
+            file.writelines(lines)
+        draft.replace(target)

@@ -1,0 +1,121 @@
+"""What every command that runs the model sets up: hosts, devices, the mesh and the kernels."""
+
+import contextlib
+import logging
+import math
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Literal
+
+import jax
+from jax.sharding import Mesh
+
+from omni_jax.config import OmniConfig
+from omni_jax.errors import UserError
+from omni_jax.inputs.processor import Processor
+from omni_jax.model.layers import Execution, Recompute
+from omni_jax.ops.selection import KernelRequest, choose_kernels, verified
+from omni_jax.sharding import MeshShape, make_mesh
+from omni_jax.weights.source import Source
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Hosts:
+    """Several processes as one job. Every process runs the same command."""
+
+    detect: bool = False
+    """Ask the TPU pod or Slurm for the three settings below."""
+    coordinator: str | None = None
+    """HOST:PORT of process 0."""
+    count: int = 1
+    index: int = 0
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.index < self.count or (self.count > 1 and not self.coordinator):
+            raise UserError("Several hosts need --hosts.coordinator, and a --hosts.index below --hosts.count.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings:
+    model: str | None = None
+    """A checkpoint's folder, a Hub id, or a run's output folder."""
+    dtype: Literal["float32", "bfloat16"] | None = None
+    """Of activations and matmuls. By default bfloat16 on accelerators and float32 on the CPU."""
+    mesh: MeshShape = field(default_factory=MeshShape)
+    kernels: KernelRequest = field(default_factory=KernelRequest)
+    hosts: Hosts = field(default_factory=Hosts)
+    compile_cache: str | None = None
+    """Where compiled programs persist: a folder or a gs:// path. By default omni_jax/xla in the user's cache."""
+
+
+@dataclass(frozen=True)
+class Session:
+    source: Source
+    processor: Processor
+    mesh: Mesh
+    execution: Execution
+
+    @property
+    def config(self) -> OmniConfig:
+        return self.source.config
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """Make the mesh and the precision current. A generator must not yield inside this."""
+        with jax.set_mesh(self.mesh), self.execution.precision():
+            yield
+
+
+def required[T](value: T | None, flag: str) -> T:
+    if value is None:
+        raise UserError(f"--{flag} is required.")
+    return value
+
+
+def _start_jax(settings: ModelSettings) -> None:
+    hosts = settings.hosts
+    # This setting acts only on the CPU, and JAX refuses it once it has started, as in a notebook.
+    with contextlib.suppress(RuntimeError):
+        if (devices := math.prod(settings.mesh.sizes(1)) // hosts.count) > max(1, jax.config.jax_num_cpu_devices):
+            jax.config.update("jax_num_cpu_devices", devices)
+    if (hosts.detect or hosts.count > 1) and not jax.distributed.is_initialized():
+        if hosts.detect:
+            jax.distributed.initialize()
+        else:
+            jax.distributed.initialize(
+                hosts.coordinator, hosts.count, hosts.index, cluster_detection_method="deactivate"
+            )
+    if settings.compile_cache or not jax.config.jax_compilation_cache_dir:
+        default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "omni_jax" / "xla"
+        jax.config.update("jax_compilation_cache_dir", settings.compile_cache or str(default))
+
+
+def choose_execution(settings: ModelSettings, config: OmniConfig, recompute: Recompute) -> Execution:
+    """For the current mesh, which may be of absent hardware."""
+    groups, tensor = config.language.mamba.groups, settings.mesh.tensor
+    if groups % tensor:
+        raise UserError(f"--mesh.tensor {tensor} does not divide the model's {groups} Mamba groups.")
+    on_cpu = jax.sharding.get_abstract_mesh().abstract_device.platform == "cpu"
+    dtype = settings.dtype or ("float32" if on_cpu else "bfloat16")
+    return Execution(dtype, choose_kernels(config, dtype, settings.kernels), recompute)
+
+
+@contextlib.contextmanager
+def open_session(settings: ModelSettings, recompute: Recompute = "all") -> Iterator[Session]:
+    """Inside, the mesh is current. No weight is read yet."""
+    model = required(settings.model, "model")
+    _start_jax(settings)
+    source = Source.open(model)
+    mesh = make_mesh(settings.mesh)
+    with jax.set_mesh(mesh):
+        execution = choose_execution(settings, source.config, recompute)
+        execution = replace(execution, kernels=verified(execution.kernels, source.config, execution.dtype))
+    kind, sizes = mesh.devices.flat[0].device_kind, "x".join(map(str, mesh.axis_sizes))
+    log.info("Mesh %s of %s, in %s. Kernels: %s.", sizes, kind, execution.dtype, execution.kernels)
+    session = Session(source, Processor(source.folder, source.config), mesh, execution)
+    with session.active():
+        yield session

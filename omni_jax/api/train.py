@@ -1,0 +1,181 @@
+"""Supervised fine-tuning."""
+
+import itertools
+import logging
+import math
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from omni_jax.api.datasets import DataSettings, read_dataset
+from omni_jax.api.session import ModelSettings, Session, open_session, required
+from omni_jax.batch import Bucket
+from omni_jax.data.loader import Loader
+from omni_jax.data.plans import Planner, Position
+from omni_jax.errors import UserError, require_positive
+from omni_jax.model.layers import Recompute
+from omni_jax.train.checkpoints import Checkpoints, Progress, run_to_resume
+from omni_jax.train.loop import Cadence, Figures, Work, fit
+from omni_jax.train.metrics import Reporter, read_metrics
+from omni_jax.train.optimizer import Optimizer
+from omni_jax.train.scoring import evaluate
+from omni_jax.train.step import Part, Step
+from omni_jax.train.trainer import Trainer
+from omni_jax.weights.lora import Lora
+from omni_jax.weights.run import RunRecord
+from omni_jax.weights.source import Source, absolute_path
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainSettings(DataSettings, ModelSettings):
+    output: str | None = None
+    """The run's folder, local or gs://. The same command again resumes it."""
+    steps: int | None = None
+    """Optimiser steps; the data repeats as needed. By default one pass over it."""
+    seq_len: int | None = 4096
+    """The most tokens in a row. A longer example has its images shrunk, then its video thinned."""
+    learning_rate: float | None = None
+    """The peak rate. By default 1e-5, or 1e-4 under LoRA."""
+    optimizer: Optimizer = field(default_factory=Optimizer)
+    accumulation: int = 1
+    """Take the batch in this many parts, to save memory. The result is the same."""
+    recompute: Recompute = "all"
+    """What the backward pass computes again: all of each layer, all but its projections (selective), or none."""
+    freeze: tuple[Part, ...] = ("vision", "audio")
+    """Parts that full fine-tuning leaves alone. So is any part that the data never reaches."""
+    lora: Lora = field(default_factory=Lora)
+    router_bias_rate: float = 1e-3
+    """How far each router's bias moves towards an even load each step. 0 turns that off."""
+    auxiliary_loss_weight: float = 0.0
+    """Of the per-document balancing loss, which is reported apart from the loss."""
+    eval_data: str | None = None
+    eval_every: int = 100
+    """Steps between evaluations. The last step has one too."""
+    checkpoint_every: int = 100
+    keep_checkpoints: int = 2
+    seed: int = 0
+    """Of the data's order and new adapters."""
+    profile: bool = False
+    """Write a trace of three early steps to OUTPUT/tensorboard."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_positive(self, "steps", "accumulation", "eval_every", "checkpoint_every", "keep_checkpoints")
+        if self.batch_size % self.accumulation:
+            raise UserError(f"--accumulation {self.accumulation} does not divide --batch_size {self.batch_size}.")
+        for name in ("learning_rate", "router_bias_rate", "auxiliary_loss_weight", "seed"):
+            if not 0 <= (getattr(self, name) or 0) < math.inf:
+                raise UserError(f"--{name} is {getattr(self, name)}; it must be 0 or more.")
+
+    def step(self) -> Step:
+        return Step(
+            self.optimizer,
+            accumulation=self.accumulation,
+            router_bias_rate=self.router_bias_rate,
+            auxiliary_loss_weight=self.auxiliary_loss_weight,
+        )
+
+    def adapters(self, source: Source) -> Lora:
+        """A source that has adapters goes on training them."""
+        if source.lora.rank and self.lora.rank and self.lora != source.lora:
+            raise UserError(f"{self.model} has adapters ({source.lora}). Leave --lora out, or export it first.")
+        return source.lora if source.lora.rank else self.lora
+
+    def frozen_parts(self, buckets: Collection[Bucket]) -> set[Part]:
+        """Weight decay alone would erode a tower that the data never reaches."""
+        frozen = set(self.freeze)
+        if not any(bucket.patches for bucket in buckets):
+            frozen |= {"vision", "vision_projector"}
+        if not any(bucket.audio_frames for bucket in buckets):
+            frozen |= {"audio", "audio_projector"}
+        return frozen
+
+
+def _steps_in_one_pass(planner: Planner) -> int:
+    return 1 + sum(1 for _ in itertools.takewhile(lambda plan: plan.next_position.epoch == 0, planner.plans()))
+
+
+def run_training(
+    settings: TrainSettings,
+    session: Session,
+    step: Step,
+    planner: Planner,
+    feed: Callable[[Trainer, Progress], AbstractContextManager[Iterator[Work]]],
+    evaluator: Callable[[Trainer], Figures] | None,
+    identity: dict[str, Any] | None = None,
+) -> list[Figures]:
+    """Start or resume the run in `settings.output`. `identity` adds to what a resume must leave unchanged."""
+    source, folder = session.source, absolute_path(required(settings.output, "output"))
+    if source.run and source.run.folder == folder:
+        raise UserError(f"--model and --output are both {folder}. To resume it, give --model {source.base}.")
+    lora = settings.adapters(source)
+    model = source.build(session.execution, lora)
+    trainer = Trainer.abstract(source, model, session.mesh, step, settings.frozen_parts(planner.buckets))
+    order = ("seq_len", "batch_size", "packing", "seed", "max_image_tokens", "max_audio_seconds")
+    record = RunRecord(
+        base=source.base,
+        base_fingerprint=source.fingerprint,
+        lora=lora,
+        trained=tuple(sorted(trainer.changing)),
+        inherited=tuple(sorted(set(source.run.paths if source.run else ()) - set(trainer.changing))),
+        identity={
+            "data": planner.dataset.fingerprint,
+            "weights to start from": source.run and f"{source.run.folder.name}, step {source.run.step}",
+            **{f"--{name}": getattr(settings, name) for name in order},
+            **(identity or {}),
+        },
+    )
+    resume = run_to_resume(folder, record)
+    progress, steps = Progress.of(resume), settings.steps or _steps_in_one_pass(planner)
+    if progress.step >= steps:
+        log.info("%s has already reached step %d.", folder, progress.step)
+        return read_metrics(folder)
+
+    size = sum(math.prod(weight.shape) for weight in trainer.state.weights.values())
+    log.info("Training %s parameters from step %d to %d. Buckets:", f"{size:,}", progress.step + 1, steps)
+    for bucket in planner.buckets:
+        log.info("  %s", bucket)
+    peak = (1e-4 if lora.rank else 1e-5) if settings.learning_rate is None else settings.learning_rate
+    trainer = trainer.loaded(source, settings.seed, resume)
+    cadence = Cadence(
+        settings.checkpoint_every,
+        settings.eval_every,
+        evaluate=(lambda: evaluator(trainer)) if evaluator else None,
+        profile_folder=str(folder / "tensorboard") if settings.profile else None,
+    )
+    with (
+        feed(trainer, progress) as work,
+        Checkpoints(folder, record, trainer, settings.keep_checkpoints) as checkpoints,
+        Reporter(folder, progress.step + 1, steps) as reporter,
+    ):
+        fit(
+            trainer,
+            work,
+            settings.optimizer.learning_rates(peak, steps).tolist(),
+            progress,
+            cadence,
+            checkpoints,
+            reporter,
+        )
+    return reporter.history
+
+
+def train(settings: TrainSettings) -> list[Figures]:
+    """Fine-tune a model on chats. Returns the lines of metrics.jsonl."""
+    required(settings.output, "output")
+    with open_session(settings, settings.recompute) as session:
+        planner = settings.planner(read_dataset(settings, session.processor), settings.seed)
+        held_out = settings.eval_data and settings.planner(
+            read_dataset(settings, session.processor, settings.eval_data)
+        )
+
+        @contextmanager
+        def feed(_: Trainer, progress: Progress) -> Iterator[Iterator[Work]]:
+            with Loader(planner, session.config, session.mesh, progress.position) as loader:
+                yield map(Work, loader)
+
+        evaluator = (lambda trainer: evaluate(trainer.model, held_out)) if held_out else None
+        return run_training(settings, session, settings.step(), planner, feed, evaluator)

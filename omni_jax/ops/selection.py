@@ -1,0 +1,148 @@
+"""Choose each op's kernel for the current mesh, and check it against the XLA form before trusting it."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import multihost_utils
+
+from omni_jax.config import OmniConfig
+from omni_jax.errors import UserError
+from omni_jax.ops import attention, grouped_matmul, ssd
+from omni_jax.ops.kernels import AttentionKernel, Kernels, MatmulKernel, ScanKernel
+from omni_jax.sharding import MeshShape, make_mesh
+
+log = logging.getLogger(__name__)
+
+_TPU = Kernels(scan="pallas_tpu", attention="splash", experts="mosaic_tpu")
+_HOPPER = Kernels(scan="xla", attention="mosaic_gpu", experts="mosaic_gpu")
+_HOPPER_NAMES = ("H100", "H200", "H800", "H20")
+_CHECK_TOKENS = 512
+_CHECK_TOLERANCE = 0.03  # of the result's norm: several roundings to bfloat16, far below any real fault
+
+
+@dataclass(frozen=True)
+class KernelRequest:
+    """Overrides the choice of kernels. By default each op gets the fastest that the devices can run."""
+
+    scan: ScanKernel | None = None
+    """The selective scan. The _interpret forms run an accelerator's kernel on the CPU."""
+    attention: AttentionKernel | None = None
+    experts: MatmulKernel | None = None
+    """The experts' grouped matmul."""
+
+
+def _serves(op: str, kernel: Any, config: OmniConfig, dtype: str) -> bool:
+    language = config.language
+    if op == "scan":
+        mamba = language.mamba
+        return ssd.supports(kernel, mamba.heads // mamba.groups, mamba.head_size, mamba.state_size, dtype)
+    if op == "attention":
+        sizes = [language.head_size, *([config.vision.width // config.vision.heads] if config.vision else [])]
+        return all(attention.supports(kernel, size, dtype) for size in sizes)
+    widths = (language.width, language.experts.width) if language.experts else None
+    return kernel == "xla" or bool(
+        widths
+        and grouped_matmul.supports(kernel, *widths, dtype)
+        and grouped_matmul.supports(kernel, *widths[::-1], dtype)
+    )
+
+
+def choose_kernels(config: OmniConfig, dtype: str, request: KernelRequest) -> Kernels:
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    is_hopper = any(name in device.device_kind for name in _HOPPER_NAMES)
+    best = _TPU if device.platform == "tpu" else _HOPPER if is_hopper else Kernels()
+    chosen = {}
+    for op in (field.name for field in fields(Kernels)):
+        asked, native = getattr(request, op), getattr(best, op)
+        runs_here = asked in (None, native, "xla", "recurrence") or asked.endswith("_interpret")
+        if not runs_here or (asked and not _serves(op, asked, config, dtype)):
+            raise UserError(f"--kernels.{op} {asked} cannot run this model in {dtype} on {device.device_kind}.")
+        chosen[op] = asked or (native if _serves(op, native, config, dtype) else "xla")
+    return Kernels(**chosen)
+
+
+def _small_case(op: str, config: OmniConfig, dtype: str) -> tuple[Callable[..., jax.Array], list[jax.Array]]:
+    """`function(kernel, *inputs)` and inputs of the model's own widths, with documents or uneven groups."""
+    language, random = config.language, np.random.default_rng(0)
+    segment_ids = np.repeat([1, 2, 0], [200, 300, _CHECK_TOKENS - 500])[None]
+
+    def normal(*shape: int) -> jax.Array:
+        return jnp.asarray(random.standard_normal(shape), dtype)
+
+    if op == "scan":
+        mamba = language.mamba
+        heads = mamba.heads // mamba.groups
+
+        def scan(kernel: ScanKernel, x: jax.Array, dt: jax.Array, b: jax.Array, c: jax.Array) -> jax.Array:
+            dt = jax.nn.softplus(dt.astype(jnp.float32) - 3)
+            return ssd.selective_scan(
+                x,
+                dt,
+                -jnp.ones(heads),
+                b,
+                c,
+                jnp.asarray(segment_ids),
+                None,
+                kernel=kernel,
+                chunk_size=mamba.chunk_size,
+            )[0]
+
+        shapes = [(heads, mamba.head_size), (heads,), (1, mamba.state_size), (1, mamba.state_size)]
+        return scan, [normal(1, _CHECK_TOKENS, *shape) for shape in shapes]
+    if op == "attention":
+
+        def attend(kernel: AttentionKernel, *qkv: jax.Array) -> jax.Array:
+            query, key, value = qkv
+            mixed = attention.attend(query, key, value, jnp.asarray(segment_ids), causal=True, kernel=kernel)
+            return jnp.where(segment_ids[..., None, None] > 0, mixed, 0)
+
+        return attend, [normal(1, _CHECK_TOKENS, heads, language.head_size) for heads in (2, 1, 1)]
+    assert language.experts
+    sizes = np.array([3, 0, 200, _CHECK_TOKENS - 203], np.int32)
+
+    def multiply(kernel: MatmulKernel, rows: jax.Array, weight: jax.Array) -> jax.Array:
+        local = partial(grouped_matmul.grouped_matmul, kernel=kernel)
+        return jax.shard_map(local, out_specs=jax.P(), check_vma=False)(rows, weight, jnp.asarray(sizes))
+
+    return multiply, [normal(_CHECK_TOKENS, language.width), normal(len(sizes), language.experts.width, language.width)]
+
+
+def _fault(op: str, kernel: str, config: OmniConfig, dtype: str) -> str | None:
+    """How `kernel` departs from the XLA form, in value or gradient."""
+
+    def results(kernel: str, *inputs: jax.Array) -> list[jax.Array]:
+        value, pull_back = jax.vjp(partial(function, kernel), *inputs)
+        return [result.astype(jnp.float32) for result in (value, *pull_back(value))]
+
+    with jax.set_mesh(make_mesh(MeshShape(1), jax.local_devices()[:1])):
+        function, inputs = _small_case(op, config, dtype)
+        expected = jax.device_get(jax.jit(results, static_argnums=0)("xla", *inputs))
+        try:
+            actual = jax.device_get(jax.jit(results, static_argnums=0)(kernel, *inputs))
+        except Exception as error:  # a compiler or driver can refuse in many ways
+            return f"it raised {type(error).__name__}: {str(error)[:500]}"
+    error_ = np.max([np.linalg.norm(a - e) / np.linalg.norm(e) for a, e in zip(actual, expected, strict=True)])
+    return None if error_ <= _CHECK_TOLERANCE else f"its relative error is {error_:.3g}"
+
+
+def verified(kernels: Kernels, config: OmniConfig, dtype: str) -> Kernels:
+    """`kernels`, with the XLA form in place of any that fails its check on any host."""
+    for op in (field.name for field in fields(Kernels)):
+        if (kernel := getattr(kernels, op)) == "xla":
+            continue
+        fault = _fault(op, kernel, config, dtype)
+        if multihost_utils.process_allgather(np.array(fault is not None)).any():
+            log.warning(
+                "KERNEL CHECK FAILED: %s for %s, as %s. Using the slower XLA form.",
+                kernel,
+                op,
+                fault or "another host found",
+            )
+            kernels = replace(kernels, **{op: "xla"})  # type: ignore[arg-type]
+    return kernels

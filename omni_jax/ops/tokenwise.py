@@ -1,0 +1,25 @@
+"""Run a function on the tokens that each device holds."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.sharding import PartitionSpec
+
+from omni_jax.sharding import REPLICATED, TOKENS, Layout, shard, spec
+
+
+def tokenwise[T](function: Callable[..., T], weights: Any, *tokens: jax.Array, layout: Layout = REPLICATED) -> T:
+    """Call `function(weights, *tokens)` with [rows, time, ...] arrays flattened to each device's [tokens, ...].
+
+    Flattening here is free; on global arrays it would cost an all-to-all. `layout` is that of the weights.
+    """
+
+    def on_device(weights: Any, *tokens: jax.Array) -> T:
+        results = function(weights, *(array.reshape(-1, *array.shape[2:]) for array in tokens))
+        return jax.tree.map(lambda array: array.reshape(*tokens[0].shape[:2], *array.shape[1:]), results)
+
+    token_spec: PartitionSpec = spec(tokens[0].shape[:2], TOKENS)
+    return jax.shard_map(on_device, out_specs=token_spec, check_vma=False)(
+        jax.tree.map(lambda weight: shard(weight, layout), weights), *(shard(array, TOKENS) for array in tokens)
+    )

@@ -1,0 +1,75 @@
+"""AdamW with clipping, and its schedule."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Float
+
+from omni_jax.errors import UserError
+from omni_jax.model.state import Weights
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    """AdamW. The learning rate rises linearly, then falls along a cosine."""
+
+    warmup_share: float = 0.05
+    """The share of the steps over which the rate rises."""
+    final_share: float = 0.1
+    """The last step's rate, as a share of the peak."""
+    weight_decay: float = 0.033
+    """On matrices only."""
+    clip_norm: float = 1.0
+    """The largest global norm of the gradient."""
+    beta1: float = 0.9
+    beta2: float = 0.95
+    eps: float = 1e-8
+
+    def __post_init__(self) -> None:
+        for name in ("warmup_share", "final_share", "beta1", "beta2"):
+            if not 0 <= getattr(self, name) <= 1:
+                raise UserError(f"--optimizer.{name} is {getattr(self, name)}; it must lie between 0 and 1.")
+        if not (self.clip_norm > 0 and self.eps > 0 and self.weight_decay >= 0):
+            raise UserError("--optimizer.clip_norm and eps must be positive, and weight_decay must not be negative.")
+
+    def learning_rates(self, peak: float, steps: int) -> Float[np.ndarray, " steps"]:
+        """The first is above zero, so no step is wasted."""
+        warmup = max(1, round(self.warmup_share * steps))
+        schedule = optax.warmup_cosine_decay_schedule(
+            0.0, peak, warmup, max(steps, warmup + 1), peak * self.final_share
+        )
+        return np.asarray(jax.jit(schedule)(np.arange(1, steps + 1)))
+
+    def update(
+        self,
+        weights: Weights,
+        gradients: Weights,
+        moments: optax.ScaleByAdamState,
+        learning_rate: Float[Array, ""],
+        decayed: Collection[str],
+    ) -> tuple[Weights, optax.ScaleByAdamState]:
+        clip = optax.clip_by_global_norm(self.clip_norm)
+        updates, _ = clip.update(gradients, clip.init(weights))
+        updates, new_moments = optax.scale_by_adam(self.beta1, self.beta2, self.eps).update(updates, moments)
+        decay = {path: self.weight_decay if path in decayed else 0.0 for path in weights}
+        return {path: w - learning_rate * (updates[path] + decay[path] * w) for path, w in weights.items()}, new_moments
+
+
+def moment_shapes(weights: Weights) -> optax.ScaleByAdamState:
+    """Moments lie where their weights do."""
+    shapes = {path: jax.ShapeDtypeStruct(w.shape, jnp.float32, sharding=w.sharding) for path, w in weights.items()}
+    everywhere = next(iter(shapes.values())).sharding.update(spec=jax.P())
+    return optax.ScaleByAdamState(jax.ShapeDtypeStruct((), jnp.int32, sharding=everywhere), shapes, shapes)
+
+
+def zero_moments(weights: Weights) -> optax.ScaleByAdamState:
+    return jax.tree.map(
+        lambda like: jax.make_array_from_callback(
+            like.shape, like.sharding, lambda _: np.zeros(like.sharding.shard_shape(like.shape), like.dtype)
+        ),
+        moment_shapes(weights),
+    )

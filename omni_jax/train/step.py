@@ -1,0 +1,138 @@
+"""One optimiser step, and scoring: the only two programs that a batch enters."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from omni_jax.batch import Batch
+from omni_jax.errors import UserError
+from omni_jax.model.omni import Omni
+from omni_jax.model.state import Weights, variables, with_weights
+from omni_jax.ops.gather import count_documents
+from omni_jax.ops.logprobs import Predictions
+from omni_jax.sharding import REPLICATED, TOKENS, shard, spec
+from omni_jax.train.optimizer import Optimizer
+from omni_jax.weights.lora import is_adapter
+
+type Part = Literal["language", "embeddings", "vision", "vision_projector", "audio", "audio_projector"]
+type Metrics = dict[str, Array]
+# From the targets' log-probabilities (0 outside the loss mask): "loss" and any other figures, each summed over tokens.
+type Loss = Callable[[Float[Array, "rows time"], Batch], Metrics]
+
+
+def cross_entropy(logprobs: Float[Array, "rows time"], batch: Batch) -> Metrics:
+    return {"loss": -logprobs.sum()}
+
+
+class TrainState(NamedTuple):
+    """What a step changes."""
+
+    weights: Weights
+    router_biases: Weights  # empty unless they are balanced
+    moments: optax.ScaleByAdamState
+
+
+def trainable_paths(model: Omni, frozen: Collection[Part]) -> list[str]:
+    """The adapters if there are any, and otherwise every parameter outside the frozen parts."""
+    paths = [path for path, variable in variables(model).items() if isinstance(variable, nnx.Param)]
+    prefixes = tuple("language.embeddings" if part == "embeddings" else f"{part}." for part in frozen)
+    trainable = [path for path in paths if is_adapter(path)] or [
+        path for path in paths if not path.startswith(prefixes)
+    ]
+    if not trainable:
+        raise UserError("Nothing is left to train: every part that this data reaches is in --freeze.")
+    return trainable
+
+
+def router_bias_path(layer: int) -> str:
+    return f"language.layers.{layer}.mixer.gate.e_score_correction_bias"
+
+
+def _micro_batches(batch: Batch, count: int) -> Batch:
+    """With a new first axis. Each takes every `count`-th row, so no row changes device."""
+
+    def split(array: Array) -> Array:
+        rows, *rest = array.shape
+        rows_spec, time_spec = spec((rows // count, *rest), TOKENS)
+        grouped = jnp.reshape(array, (rows // count, count, *rest), out_sharding=jax.P(rows_spec, None, time_spec))
+        return grouped.swapaxes(0, 1)
+
+    return jax.tree.map(split, batch)
+
+
+@dataclass(frozen=True)
+class Step:
+    optimizer: Optimizer = Optimizer()  # noqa: RUF009 (frozen)
+    loss: Loss = cross_entropy
+    accumulation: int = 1
+    router_bias_rate: float = 1e-3
+    auxiliary_loss_weight: float = 0.0
+
+    def gradients(
+        self, model: Omni, weights: Weights, batch: Batch
+    ) -> tuple[Weights, Metrics, dict[str, Int[Array, " experts"]]]:
+        """Also each router's load. Sums are divided once, by the whole batch's counts, however it is split."""
+        supervised = jnp.maximum(batch.loss_mask.sum(), 1)
+        documents = jnp.maximum(count_documents(batch.segment_ids), 1)
+
+        def objective(weights: Weights, batch: Batch) -> tuple[Array, tuple[Metrics, dict[str, Array]]]:
+            live = with_weights(model, weights)
+            hidden, balances = live(batch)
+            sums = self.loss(live.language.predict(hidden, batch.targets, batch.loss_mask).logprobs, batch)
+            metrics = {name: total / supervised for name, total in sums.items()}
+            total = metrics["loss"]
+            if self.auxiliary_loss_weight and balances:
+                metrics["auxiliary_loss"] = sum(balance.auxiliary_loss for balance in balances.values()) / documents
+                total += self.auxiliary_loss_weight * metrics["auxiliary_loss"]
+            return total, (metrics, {router_bias_path(layer): balance.load for layer, balance in balances.items()})
+
+        differentiate = jax.jit(jax.grad(objective, has_aux=True))
+        if self.accumulation == 1:
+            gradients, (metrics, loads) = differentiate(weights, batch)
+            return gradients, metrics, loads
+
+        def add(total: Any, batch: Batch) -> tuple[Any, None]:
+            return jax.tree.map(jnp.add, total, differentiate(weights, batch)), None
+
+        micro_batches = _micro_batches(batch, self.accumulation)
+        shapes = jax.eval_shape(differentiate, weights, jax.tree.map(lambda array: array[0], micro_batches))
+        (gradients, (metrics, loads)), _ = jax.lax.scan(add, jax.tree.map(jnp.zeros_like, shapes), micro_batches)
+        return gradients, metrics, loads
+
+    def __call__(
+        self, state: TrainState, frozen: Omni, batch: Batch, learning_rate: Float[Array, ""]
+    ) -> tuple[TrainState, Metrics]:
+        """`frozen` is the model with None in place of the weights that `state` holds."""
+        model = with_weights(frozen, state.weights | state.router_biases)
+        gradients, metrics, loads = self.gradients(model, state.weights, batch)
+        decayed = {path for path, variable in variables(model).items() if variable.split}
+        weights, moments = self.optimizer.update(state.weights, gradients, state.moments, learning_rate, decayed)
+        biases = {
+            path: bias + self.router_bias_rate * jnp.sign(loads[path].mean() - loads[path])
+            for path, bias in state.router_biases.items()
+        }
+        norm = optax.tree.norm(gradients)
+        applied = jnp.isfinite(norm) & jnp.isfinite(metrics["loss"]) & batch.loss_mask.any()
+        state = optax.tree.where(applied, TrainState(weights, biases, moments), state)
+        return state, metrics | {"grad_norm": norm, "skipped": ~applied}
+
+
+@partial(jax.jit, static_argnums=0, donate_argnums=1)
+def train_step(
+    step: Step, state: TrainState, frozen: Omni, batch: Batch, learning_rate: Array
+) -> tuple[TrainState, Metrics]:
+    return step(state, frozen, batch, learning_rate)
+
+
+@jax.jit
+def score_step(model: Omni, batch: Batch) -> Predictions:
+    """The targets under the loss mask, whole on every host."""
+    predictions = model.language.predict(model(batch)[0], batch.targets, batch.loss_mask)
+    return jax.tree.map(lambda array: shard(array, REPLICATED), predictions)

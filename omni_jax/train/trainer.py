@@ -1,0 +1,60 @@
+"""A model's live weights with their optimiser."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Self
+
+import jax
+import numpy as np
+import optax
+from jax.sharding import Mesh
+
+from omni_jax.batch import Batch
+from omni_jax.model.omni import Omni
+from omni_jax.model.state import Weights, weights_of, with_weights
+from omni_jax.train.optimizer import moment_shapes, zero_moments
+from omni_jax.train.step import Part, Step, TrainState, train_step, trainable_paths
+from omni_jax.weights.run import SavedRun
+from omni_jax.weights.source import Source
+
+
+@dataclass
+class Trainer:
+    definition: Step
+    state: TrainState
+    frozen: Omni  # with None in place of the weights that `state` holds
+
+    @classmethod
+    def abstract(cls, source: Source, model: Omni, mesh: Mesh, step: Step, freeze: Collection[Part]) -> Self:
+        """Every array as a shape with its dtype and place: enough to compile the step, and what `loaded` fills."""
+        trainable = trainable_paths(model, freeze)
+        # A router's bias moves only while the router itself trains, so never under LoRA.
+        routers = [path for path in trainable if path.endswith(".gate.weight") and step.router_bias_rate]
+        biases = [path.removesuffix("weight") + "e_score_correction_bias" for path in routers]
+        targets = source.targets(model, mesh, float32={*trainable, *biases})
+        weights, router_biases = ({path: targets[path] for path in paths} for paths in (trainable, biases))
+        frozen = with_weights(model, targets | dict.fromkeys(weights | router_biases))
+        return cls(step, TrainState(weights, router_biases, moment_shapes(weights)), frozen)
+
+    def loaded(self, source: Source, seed: int, resume: SavedRun | None = None) -> Self:
+        weights = resume.read_weights(weights_of(self.model)) if resume else {}
+        weights |= source.read({path: w for path, w in weights_of(self.model).items() if path not in weights}, seed)
+        if resume:
+            moments = optax.ScaleByAdamState(**resume.load(moments=self.state.moments._asdict())["moments"])
+        else:
+            moments = zero_moments(self.state.weights)
+        trained, biases = ({path: weights.pop(path) for path in paths} for paths in self.state[:2])
+        return type(self)(self.definition, TrainState(trained, biases, moments), with_weights(self.frozen, weights))
+
+    @property
+    def changing(self) -> Weights:
+        return self.state.weights | self.state.router_biases
+
+    @property
+    def model(self) -> Omni:
+        """It shares the live arrays, which the next step consumes."""
+        return with_weights(self.frozen, self.changing)
+
+    def step(self, batch: Batch, learning_rate: float) -> dict[str, float]:
+        self.state, metrics = train_step(self.definition, self.state, self.frozen, batch, np.float32(learning_rate))
+        return {name: value.item() for name, value in jax.device_get(metrics).items()}
