@@ -133,4 +133,5 @@ def test_placing_keeps_values_and_decodes_each_item_once(reference, decoded, siz
     jax.tree.map(np.testing.assert_array_equal, batch, collated(rows))
     shapes = batch_shapes(CONFIG, 2, bucket_for(rows))
     assert jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), batch) == shapes
-    assert jax.tree.map(lambda array: array.sharding, batch) == batch_shardings(shapes, mesh)
+    with jax.set_mesh(mesh):
+        assert jax.tree.map(lambda array: array.sharding, batch) == batch_shardings(shapes, mesh)
