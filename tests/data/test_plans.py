@@ -128,6 +128,12 @@ def test_every_step_fits_the_limits_and_its_bucket(sizes, limits):
         assert covers(largest_bucket(CONFIG, limits), step.bucket)
 
 
+@pytest.mark.parametrize("limits", [Limits(1000, patches=200), Limits(1000, audio_frames=160)])
+def test_a_tower_limit_alone_ends_a_row(limits):
+    steps = epoch(plan(Footprints([50] * 16, 100, 80), limits=limits))
+    assert [len(row) for step in steps for row in step.rows] == [2] * 8
+
+
 def test_text_steps_skip_the_towers_when_that_saves_work():
     dataset = Footprints(np.full(500, 1000), np.where(np.arange(500) % 10, 0, 3000))
     assert plan(dataset, tokens=1024, packing=False, rows=1).buckets == (Bucket(1024), Bucket(1024, 3072))

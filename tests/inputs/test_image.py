@@ -25,6 +25,7 @@ def saved(image, kind="PNG", **options):
     [
         *[(224, 224, 256), (512, 512, 256), (64, 32, 276), (528, 528, 289), (640, 480, 300), (1000, 500, 512)],
         *[(1280, 720, 920), (1920, 1080, 2040), (4000, 3000, 3300), (4096, 4096, 3306), (3000, 40, 381), (1, 1, 256)],
+        (48, 16, 276),  # odd whole numbers of patches gain one, which a ceiling would not give
     ],
 )
 def test_grids_follow_dynamic_resolution(width, height, tokens):
