@@ -4,7 +4,7 @@ import argparse
 import importlib
 import sys
 
-COMMANDS = ("train", "score")
+COMMANDS = ("train", "score", "generate")
 
 
 def main() -> None:

@@ -1,13 +1,16 @@
 """What all commands share: flags over a YAML file, logging, and errors without a traceback."""
 
+import argparse
+import dataclasses
+import json
 import logging
 import os
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib import resources
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn, get_origin
 
 import jax
 from jsonargparse import ArgumentError, ArgumentParser, set_parsing_settings
@@ -27,20 +30,35 @@ def _recipe(name: str) -> str:
     return str(recipe)
 
 
+def _list_flags(kind: Any, prefix: str = "--") -> Iterator[str]:
+    for field in dataclasses.fields(kind):
+        if dataclasses.is_dataclass(field.type):
+            yield from _list_flags(field.type, f"{prefix}{field.name}.")
+        elif get_origin(field.type) is tuple:
+            yield prefix + field.name
+
+
+def _as_list(words: list[str]) -> str:
+    """`--flag a b`, `--flag a --flag b` and `--flag [a,b]` all give a list."""
+    return words[0] if len(words) == 1 and words[0].startswith("[") and words[0].endswith("]") else json.dumps(words)
+
+
 def parse[S](kind: type[S], description: str | None, arguments: Sequence[str]) -> S:
     """Flags override --config, wherever it stands."""
+    repeatable = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    repeatable.add_argument("--config", action="append", default=[])
+    for flag in _list_flags(kind):
+        repeatable.add_argument(flag, action="extend", nargs="*")
+
     set_parsing_settings(docstring_parse_attribute_docstrings=True)
     parser = ArgumentParser(description=description, allow_abbrev=False, exit_on_error=False)
     parser.add_argument("--config", action="config", help="A YAML file of these settings, or the name of a recipe.")
     parser.add_class_arguments(kind, as_group=False)
-    words = [part for word in arguments for part in (word.split("=", 1) if word.startswith("--config=") else [word])]
-    files = []
-    while "--config" in words[:-1]:
-        at = words.index("--config")
-        files += ["--config", _recipe(words[at + 1])]
-        del words[at : at + 2]
     try:
-        values = parser.instantiate(parser.parse_args([*files, *words]))
+        found, others = repeatable.parse_known_args(arguments)
+        configs = [f"--config={_recipe(name)}" for name in vars(found).pop("config")]
+        lists = [f"--{name}={_as_list(words)}" for name, words in vars(found).items() if words is not None]
+        values = parser.instantiate(parser.parse_args([*configs, *lists, *others]))
     except ArgumentError as error:
         raise UserError(f"{error}\nSee --help.") from None
     values.pop("config")

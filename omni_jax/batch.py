@@ -5,6 +5,7 @@ way. Segment id 0 is padding, and nothing else is. Grids and lengths are data; o
 """
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import jax
 from jaxtyping import Array, Bool, Float, Int
@@ -26,6 +27,15 @@ class Bucket:
     video: bool = False  # whether a slot holds a whole tubelet's pixels or one frame's
 
 
+class Pruning(NamedTuple):
+    """For each output of the vision tower, what video pruning needs. A video's later tubelets share their placeholders,
+    which point at that video's first outputs after its first tubelet; the device picks the outputs and moves them."""
+
+    earlier: Int[Array, "rows outputs"]  # the same place in the tubelet before, or NO_MEDIA if never pruned
+    video: Int[Array, "rows outputs"]  # the first output among which this one is ranked; else its own index
+    closing: Int[Array, "rows outputs"]  # the position of its tubelet's closing delimiter
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Patches:
@@ -41,6 +51,7 @@ class Patches:
     positions: Int[Array, "rows slots 3"]  # a patch's row, its column, and the longer side of its grid
     is_video: Bool[Array, "rows slots"]
     output_index: Int[Array, "rows time"]  # the output that stands for each token, or NO_MEDIA
+    pruning: Pruning | None = None
 
 
 @jax.tree_util.register_dataclass

@@ -172,6 +172,12 @@ class VisionConfig:
     def patch_values(self) -> int:
         return 3 * self.patch_size**2
 
+    @property
+    def longest_item(self) -> int:
+        """A bound on one image's or tubelet's slots. Rounding a sliver's short side up can double its patches."""
+        most = max(self.max_patches or 4 * self.processor_context, self.min_patches, self.video_patches)
+        return -(-(2 * most + self.prefix_tokens) // 256) * 256
+
 
 @dataclass(frozen=True)
 class AudioConfig:
@@ -216,6 +222,9 @@ class OmniConfig:
     language: LanguageConfig
     vision: VisionConfig | None
     audio: AudioConfig | None
+    # The user's choices, which the host's layout and the model must agree on.
+    video_pruning: float = 0.0
+    video_sound: bool = False
 
     @classmethod
     def from_json(cls, raw: Json, preprocessor: Json) -> Self:

@@ -30,6 +30,7 @@ TOKENS: Layout = ((DATA,), TIME)  # [rows, time, ...]: the residual stream, patc
 WHOLE_TIME: Layout = ((DATA,), (), TIME)  # [rows, time, heads or width, ...]: attention and gathers along time
 SCAN: Layout = ((DATA,), (CONTEXT,), (TENSOR,))  # [rows, time, heads, groups or channels, ...]
 SCAN_STATE: Layout = ((DATA,), (TENSOR,))  # [rows, heads, ...]
+HISTORY: Layout = ((DATA,), (), (TENSOR,))  # [rows, taps, channels]
 EXPERTS: Layout = (EVERY_AXIS,)  # [experts, ...]
 
 

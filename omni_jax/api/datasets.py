@@ -21,14 +21,28 @@ _USUAL_ROW = 4096
 
 
 @dataclass(frozen=True, kw_only=True)
-class DataSettings:
+class InputSettings:
     data: str | None = None
     """A JSONL file of chats."""
     seq_len: int | None = None
     """The most tokens in an example, by default the model's context. A longer one has its images shrunk, then its video
     thinned."""
+    skip_bad_rows: bool = False
+    """Drop and list bad rows, instead of stopping."""
+
+    def __post_init__(self) -> None:
+        require_positive(self, "seq_len")
+
+    def limits(self, config: OmniConfig, *, for_prompts: bool = False) -> Limits:
+        """A prompt must leave room for a token."""
+        context = config.language.max_positions - for_prompts
+        return Limits(min(self.seq_len or context, context) if for_prompts else self.seq_len or context)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataSettings(InputSettings):
     max_image_tokens: int | None = None
-    """The most image and video tokens in a row, to bound the vision tower's memory."""
+    """The most image and video tokens in a row, before pruning, to bound the vision tower's memory."""
     max_audio_seconds: int | None = None
     """The most audio in a row, to bound the audio tower's memory."""
     batch_size: int = 8
@@ -37,16 +51,14 @@ class DataSettings:
     """Fill each row with several examples. Off, a row holds one."""
     max_buckets: int = 8
     """The most shapes to compile."""
-    skip_bad_rows: bool = False
-    """Drop and list bad rows, instead of stopping."""
 
     def __post_init__(self) -> None:
         require_positive(self, "seq_len", "batch_size", "max_buckets", "max_image_tokens", "max_audio_seconds")
 
-    def limits(self, config: OmniConfig) -> Limits:
+    def limits(self, config: OmniConfig, *, for_prompts: bool = False) -> Limits:
         images, seconds = self.max_image_tokens, self.max_audio_seconds
         return Limits(
-            self.seq_len or config.language.max_positions,
+            super().limits(config, for_prompts=for_prompts).tokens,
             patches=images and images * PATCHES_PER_TOKEN,
             audio_frames=seconds and math.ceil(seconds / _CLIP_SECONDS) * LANE_FRAMES,
         )
@@ -62,7 +74,7 @@ class DataSettings:
 
 
 def read_dataset(
-    settings: DataSettings,
+    settings: InputSettings,
     processor: Processor,
     data: str | None = None,
     *,
@@ -73,7 +85,7 @@ def read_dataset(
     dataset = open_dataset(
         Path(data or required(settings.data, "data")).expanduser(),
         processor,
-        settings.limits(processor.config),
+        settings.limits(processor.config, for_prompts=generation_prompt),
         skip_bad_rows=settings.skip_bad_rows,
         need_targets=need_targets,
         generation_prompt=generation_prompt,

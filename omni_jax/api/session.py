@@ -40,9 +40,27 @@ class Hosts:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelSettings:
+class SourceSettings:
     model: str | None = None
     """A checkpoint's folder, a Hub id, or a run's output folder."""
+    video_pruning: float = 0.0
+    """The share of each video's tokens to drop: those most like the frames before (EVS)."""
+    video_sound: bool = False
+    """Also hear each video's own sound track."""
+
+    def source(self, *, weights: bool = True) -> Source:
+        if not 0 <= self.video_pruning < 1:
+            raise UserError(f"--video_pruning is {self.video_pruning}; it must be at least 0 and below 1.")
+        source = Source.open(required(self.model, "model"), weights=weights)
+        if self.video_sound and not source.config.audio:
+            raise UserError(f"--video_sound needs an audio tower, which {self.model} does not have.")
+        return replace(
+            source, config=replace(source.config, video_pruning=self.video_pruning, video_sound=self.video_sound)
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings(SourceSettings):
     dtype: Literal["float32", "bfloat16"] | None = None
     """Of activations and matmuls. By default bfloat16 on accelerators and float32 on the CPU."""
     mesh: MeshShape = field(default_factory=MeshShape)
@@ -105,17 +123,18 @@ def choose_execution(settings: ModelSettings, config: OmniConfig, recompute: Rec
 
 
 @contextlib.contextmanager
-def open_session(settings: ModelSettings, recompute: Recompute = "all") -> Iterator[Session]:
+def open_session(
+    settings: ModelSettings, recompute: Recompute = "all", *, thinking: bool | None = None
+) -> Iterator[Session]:
     """Inside, the mesh is current. No weight is read yet."""
-    model = required(settings.model, "model")
     _start_jax(settings)
-    source = Source.open(model)
+    source = settings.source()
     mesh = make_mesh(settings.mesh)
     with jax.set_mesh(mesh):
         execution = choose_execution(settings, source.config, recompute)
         execution = replace(execution, kernels=verified(execution.kernels, source.config, execution.dtype))
     kind, sizes = mesh.devices.flat[0].device_kind, "x".join(map(str, mesh.axis_sizes))
     log.info("Mesh %s of %s, in %s. Kernels: %s.", sizes, kind, execution.dtype, execution.kernels)
-    session = Session(source, Processor(source.folder, source.config), mesh, execution)
+    session = Session(source, Processor(source.folder, source.config, thinking=thinking), mesh, execution)
     with session.active():
         yield session

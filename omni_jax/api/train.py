@@ -12,7 +12,7 @@ from omni_jax.api.datasets import DataSettings, read_dataset
 from omni_jax.api.session import ModelSettings, Session, open_session, required
 from omni_jax.batch import Bucket
 from omni_jax.data.loader import Loader
-from omni_jax.data.plans import Planner, Position
+from omni_jax.data.plans import Planner
 from omni_jax.errors import UserError, require_positive
 from omni_jax.model.layers import Recompute
 from omni_jax.train.checkpoints import Checkpoints, Progress, run_to_resume
@@ -114,7 +114,16 @@ def run_training(
     lora = settings.adapters(source)
     model = source.build(session.execution, lora)
     trainer = Trainer.abstract(source, model, session.mesh, step, settings.frozen_parts(planner.buckets))
-    order = ("seq_len", "batch_size", "packing", "seed", "max_image_tokens", "max_audio_seconds")
+    order = (
+        "seq_len",
+        "batch_size",
+        "packing",
+        "seed",
+        "max_image_tokens",
+        "max_audio_seconds",
+        "video_pruning",
+        "video_sound",
+    )
     record = RunRecord(
         base=source.base,
         base_fingerprint=source.fingerprint,

@@ -58,6 +58,7 @@ def row_room(config: OmniConfig, limits: Limits) -> Bucket:
         smallest = max(1, min(vision.min_patches, vision.video_patches) // (4 * PATCHES_PER_TOKEN))
         spare = max(0, round_up(vision.prefix_tokens, PATCHES_PER_TOKEN) - 2 * PATCHES_PER_TOKEN)
         patches = PATCHES_PER_TOKEN * limits.tokens + spare * (limits.tokens // (smallest + 2))
+        patches = math.ceil(patches / (1 - config.video_pruning))
     if config.audio:
         audio_frames = _with_lane_waste(FRAMES_PER_TOKEN * limits.tokens)
     patches = patches if limits.patches is None else min(patches, limits.patches)

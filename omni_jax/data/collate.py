@@ -1,6 +1,8 @@
 """Lay rows of examples out as one global Batch on the host, and place it on the devices."""
 
+import itertools
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -17,13 +19,25 @@ from omni_jax.batch import (
     Batch,
     Bucket,
     Patches,
+    Pruning,
     Sounds,
 )
 from omni_jax.config import OmniConfig
 from omni_jax.data.buckets import covers, rows_footprint
 from omni_jax.data.lazy import Block, LazyArray, Seat
 from omni_jax.errors import UserError
-from omni_jax.inputs.example import Clip, Example, Tubelet, count_tokens, lane_frames, lane_start, patch_slots
+from omni_jax.inputs.example import (
+    Clip,
+    Example,
+    Span,
+    Tubelet,
+    count_outputs,
+    count_tokens,
+    is_pruned,
+    lane_frames,
+    lane_start,
+    patch_slots,
+)
 from omni_jax.sharding import batch_shardings
 
 type Seated = list[tuple[Seat, int, Example]]  # each example's seat and first position
@@ -47,6 +61,9 @@ def batch_shapes(config: OmniConfig, rows: int, bucket: Bucket) -> Batch:
             positions=array(slots, 3),
             is_video=array(slots, dtype=np.bool_),
             output_index=array(time),
+            pruning=Pruning(*[array(slots // PATCHES_PER_TOKEN)] * 3)
+            if bucket.video and config.video_pruning
+            else None,
         )
     if frames := min(bucket.audio_frames, LANE_FRAMES):
         if not config.audio or frames % FRAMES_PER_TOKEN or bucket.audio_frames % frames:
@@ -113,6 +130,8 @@ def _check(example: Example, config: OmniConfig) -> None:
         require(end <= span.start <= len(example) - outputs, f"has a span at {span.start} that overlaps or overruns")
         if config.vision and not isinstance(span.item, Clip):
             require(span.item.prefix_tokens == config.vision.prefix_tokens, "was prepared for another vision tower")
+            require(patch_slots(span.item) <= config.vision.longest_item, f"has a picture of {span.item.grid} patches")
+            require(bool(config.video_pruning) or not is_pruned(span.item), "was prepared for video pruning")
         end = span.start + outputs
 
 
@@ -123,7 +142,7 @@ def _filled(like: Any, value: int = 0) -> Any:
 def _lay_out_patches(seated: Seated, shapes: Patches, config: OmniConfig) -> Patches:
     segment_ids, positions, is_video = map(_filled, (shapes.segment_ids, shapes.positions, shapes.is_video))
     prefix_index, output_index = _filled(shapes.prefix_index, NO_MEDIA), _filled(shapes.output_index, NO_MEDIA)
-    used, segments, blocks = [0] * len(segment_ids), [0] * len(segment_ids), []
+    used, segments, blocks, placed = [0] * len(segment_ids), [0] * len(segment_ids), [], []
     for seat, offset, example in seated:
         row = seat[0]
         for span in example.spans:
@@ -142,9 +161,30 @@ def _lay_out_patches(seated: Seated, shapes: Patches, config: OmniConfig) -> Pat
             positions[row, first_patch:end, 2] = max(item.grid)
             at = offset + span.start
             output_index[row, at : at + span.tokens] = first_patch // PATCHES_PER_TOKEN + np.arange(span.tokens)
+            placed.append((row, replace(span, start=at), first_patch // PATCHES_PER_TOKEN))
             blocks.append(Block(item, seat, (row,), first_patch, item.grid.patches))
     pixels: Any = LazyArray(shapes.pixels.shape, blocks, config)
-    return Patches(pixels, segment_ids, prefix_index, positions, is_video, output_index)
+    pruning = shapes.pruning and _lay_out_pruning(placed, shapes.pruning, output_index)
+    return Patches(pixels, segment_ids, prefix_index, positions, is_video, output_index, pruning)
+
+
+def _lay_out_pruning(placed: list[tuple[int, Span, int]], shapes: Pruning, output_index: np.ndarray) -> Pruning:
+    """`placed` has each picture's row, its span in that row, and its first output. Pruned placeholders are repointed."""
+    earlier, closing = _filled(shapes.earlier, NO_MEDIA), _filled(shapes.closing)
+    video = _filled(shapes.video) + np.arange(shapes.video.shape[1], dtype=np.int32)
+    ranked_from = taken = 0
+    for (_, before, first_before), (row, span, first) in itertools.pairwise(placed):
+        if not is_pruned(span.item):
+            continue
+        count = count_outputs(span.item)
+        if not is_pruned(before.item):
+            ranked_from, taken = first, 0
+        earlier[row, first : first + count] = first_before + np.arange(count)
+        closing[row, first : first + count] = span.start + span.tokens
+        video[row, ranked_from : first + count] = ranked_from
+        output_index[row, span.start : span.start + span.tokens] = ranked_from + taken + np.arange(span.tokens)
+        taken += span.tokens
+    return Pruning(earlier, video, closing)
 
 
 def _lay_out_sounds(seated: Seated, shapes: Sounds, config: OmniConfig) -> Sounds:

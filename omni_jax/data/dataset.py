@@ -10,6 +10,7 @@ from jaxtyping import Int
 from omni_jax.batch import Bucket
 from omni_jax.data.index import Line, RowReader, load_index
 from omni_jax.errors import UserError
+from omni_jax.inputs.chat import Chat
 from omni_jax.inputs.example import Example, Limits
 from omni_jax.inputs.processor import Processor
 
@@ -37,13 +38,15 @@ class Dataset:
     def __len__(self) -> int:
         return len(self._places)
 
-    def __getitem__(self, index: int) -> Example:
+    def chat(self, index: int) -> Chat:
         number, offset = self._places[index].tolist()
+        with self.path.open("rb") as file:
+            file.seek(offset)
+            return self._reader.chat(Line(number, offset, file.readline()))
+
+    def __getitem__(self, index: int) -> Example:
         try:
-            with self.path.open("rb") as file:
-                file.seek(offset)
-                line = Line(number, offset, file.readline())
-            example = self._reader.example(self._reader.chat(line))
+            example = self._reader.example(self.chat(index))
         except (UserError, OSError) as error:
             raise UserError(self.blame(index, str(error))) from None
         if example.footprint != Bucket(*self.footprints[index].tolist()):

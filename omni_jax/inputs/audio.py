@@ -23,6 +23,7 @@ SAMPLE_RATE = 16_000
 CLIP_SAMPLES = 30 * SAMPLE_RATE
 _SHORTEST_TAIL = SAMPLE_RATE // 10
 _LENGTH_TOLERANCE = SAMPLE_RATE // 4  # a lossy codec's packets tell its length only roughly
+_SAME_SOUND_CORRELATION = 0.7  # of standardised features
 _EXACT_HEADERS = ("wav", "flac")
 _FFT, _WINDOW, _PRE_EMPHASIS = 512, 400, 0.97
 _BLOCK_FRAMES = 256  # of the spectrogram at a time, so that they stay in cache
@@ -114,6 +115,16 @@ def read_clips(clips: Sequence[Clip], bands: int) -> list[Float[np.ndarray, "fra
                 raise ValueError(f"its sound ends at {high / SAMPLE_RATE:.2f} s, before its stated length")
             features[clip] = log_mel(samples, bands)
     return [features[clip] for clip in clips]
+
+
+def same_sound(first: Sequence[Clip], second: Sequence[Clip]) -> bool:
+    """Whether two recordings are one, perhaps encoded twice. Only those of about equal length are decoded to see."""
+    lengths = [clips[-1].start + clips[-1].samples for clips in (first, second)]
+    if first[0].source == second[0].source or abs(lengths[0] - lengths[1]) > _LENGTH_TOLERANCE:
+        return first[0].source == second[0].source
+    a, b = (read_clips(clips[:1], 16)[0] for clips in (first, second))
+    frames = min(len(a), len(b))
+    return bool((a[:frames] * b[:frames]).mean() > _SAME_SOUND_CORRELATION)
 
 
 @functools.cache

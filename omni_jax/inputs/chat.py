@@ -27,6 +27,8 @@ class Chat:
     media: tuple[Media, ...] = ()  # in the order of their parts
     tools: tuple[Json, ...] = ()
     chat_template_kwargs: Json = field(default_factory=dict)
+    seed: int | None = None  # for sampling its reply
+    row: Json = field(default_factory=dict, repr=False, compare=False)  # as it was read, for reward functions
 
     @classmethod
     def from_json(cls, row: Any, base_folder: Path, default_id: str | int = 0) -> Self:
@@ -52,6 +54,8 @@ class Chat:
             media=tuple(media),
             tools=tuple(_expect(tool, dict, "a tool") for tool in tools),
             chat_template_kwargs=_expect(row.get("chat_template_kwargs") or {}, dict, "`chat_template_kwargs`"),
+            seed=seed % 2**64 if isinstance(seed := row.get("seed"), int) else None,
+            row=row,
         )
 
 

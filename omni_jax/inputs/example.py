@@ -45,6 +45,7 @@ class Tubelet:
     grid: Grid
     prefix_tokens: int
     frames: tuple[Frame, ...]  # always whole: a video's odd last frame is repeated
+    share: int | None = None  # under pruning, its even share of the tokens that stay; a video's first is never pruned
 
 
 @dataclass(frozen=True)
@@ -66,11 +67,20 @@ def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
-def count_tokens(item: Item) -> int:
-    """The placeholders that stand for an item, without their delimiters."""
+def count_outputs(item: Item) -> int:
+    """What its tower gives for an item."""
     if isinstance(item, Clip):
         return -(-item.frames // FRAMES_PER_TOKEN)
     return item.grid.patches // PATCHES_PER_TOKEN
+
+
+def is_pruned(item: Item) -> bool:
+    return isinstance(item, Tubelet) and item.share is not None
+
+
+def count_tokens(item: Item) -> int:
+    """The placeholders that stand for an item, without their delimiters."""
+    return item.share if isinstance(item, Tubelet) and item.share is not None else count_outputs(item)
 
 
 def patch_slots(item: Still | Tubelet) -> int:

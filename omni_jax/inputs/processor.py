@@ -3,6 +3,7 @@
 import functools
 import hashlib
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +12,9 @@ from omni_jax.batch import Bucket
 from omni_jax.config import OmniConfig
 from omni_jax.errors import UserError
 from omni_jax.inputs.adjust import Attachment, adjust
-from omni_jax.inputs.audio import audio_clips
+from omni_jax.inputs.audio import audio_clips, same_sound
 from omni_jax.inputs.chat import AUDIO, IMAGE, VIDEO, Chat, Media
-from omni_jax.inputs.example import Example, Item, Limits, Span, Still, count_tokens, measure
+from omni_jax.inputs.example import Clip, Example, Item, Limits, Span, Still, count_tokens, measure
 from omni_jax.inputs.image import image_grid, image_size
 from omni_jax.inputs.template import MEDIA_TAGS, ChatTemplate
 from omni_jax.inputs.tokenizer import Tokenizer, live_pattern
@@ -25,8 +26,10 @@ _ANY_TAG = live_pattern(MEDIA_TAGS.values())
 
 
 class Processor:
-    def __init__(self, folder: Path, config: OmniConfig) -> None:
+    def __init__(self, folder: Path, config: OmniConfig, *, thinking: bool | None = None) -> None:
+        """`thinking` is the template's enable_thinking, for chats that do not set it."""
         self.config = config
+        self._defaults = {} if thinking is None else {"enable_thinking": thinking}
         self._tokenizer_file = folder / "tokenizer.json"
         self.tokenizer = Tokenizer(self._tokenizer_file)
         self.template = ChatTemplate(folder, self.tokenizer)
@@ -38,7 +41,7 @@ class Processor:
     @functools.cached_property
     def fingerprint(self) -> str:
         """Changes with anything that could change an Example, this package's code included."""
-        settings = (self.config.vision, self.config.audio, self.template.text, self.template.named_tokens)
+        settings = (self.config, self._defaults, self.template.text, self.template.named_tokens)
         digest = hashlib.sha256(repr(settings).encode())
         for file in (self._tokenizer_file, *sorted(Path(__file__).parent.glob("*.py"))):
             digest.update(file.read_bytes())
@@ -50,10 +53,12 @@ class Processor:
 
     def prepare(self, chat: Chat, limits: Limits, *, generation_prompt: bool = False) -> Example:
         """Tokenise a chat and lay out its media within `limits`. A bad row raises UserError."""
+        chat = replace(chat, chat_template_kwargs=self._defaults | chat.chat_template_kwargs)
         pieces = _ANY_TAG.split(self.template.render(chat, generation_prompt))
         texts, ordered = pieces[::2], _in_prompt_order(chat.media, tags=pieces[1::2])
         images = sum(item.kind == IMAGE for item in ordered)
         media: Sequence[Attachment] = [self._inspect(item, images) for item in ordered]
+        media = self._with_sound_tracks(media) if self.config.video_sound else media
         encode = functools.cache(self.tokenizer.encode)  # shrinking images leaves the text as it is
 
         def lay_out(media: Sequence[Attachment]) -> tuple[list[int], list[Item], Bucket]:
@@ -80,22 +85,37 @@ class Processor:
             return audio_clips(media.source)
         raise UserError(f"the chat has {media.kind} input, but this model has no tower for it")
 
+    def _with_sound_tracks(self, media: Sequence[Attachment]) -> list[Attachment]:
+        """A track that the chat also gives as audio is heard once."""
+
+        def with_track(video: Video) -> Video:
+            track = audio_clips(video.source)
+            given = any(same_sound(track, other) for other in media if isinstance(other, tuple))
+            return video if given else replace(video, sound=track)
+
+        return [with_track(item) if isinstance(item, Video) and item.has_sound else item for item in media]
+
     def _outline(self, texts: Sequence[str], media: Sequence[Attachment]) -> tuple[str, list[Item]]:
         """The whole text with a single placeholder for each item, and those items."""
         pieces, items = [texts[0]], list[Item]()
+
+        def add_sound(clips: Sequence[Clip]) -> None:
+            opening, placeholder, closing = _SOUND
+            pieces.append(opening + placeholder * len(clips) + closing if clips else "")
+            items.extend(clips)
+
         for attachment, following in zip(media, texts[1:], strict=True):
             if isinstance(attachment, Still):
                 pieces += _PICTURE
                 items.append(attachment)
             elif isinstance(attachment, Video):
                 assert self.config.vision
-                labels, tubelets = zip(*attachment.tubelets(self.config.vision), strict=True)
+                labels, tubelets = zip(*attachment.tubelets(self.config.vision, self.config.video_pruning), strict=True)
                 pieces.append("\n".join(label + "".join(_PICTURE) for label in labels))
                 items += tubelets
+                add_sound(attachment.sound)
             else:
-                opening, placeholder, closing = _SOUND
-                pieces += (opening, placeholder * len(attachment), closing)
-                items += attachment
+                add_sound(attachment)
             pieces.append(following)
         return "".join(pieces), items
 

@@ -15,13 +15,13 @@ PLAIN = "\ud800"
 class Tokenizer:
     def __init__(self, path: Path) -> None:
         try:
-            self._whole = tokenizers.Tokenizer.from_file(str(path))
+            self.whole = tokenizers.Tokenizer.from_file(str(path))
         except Exception as error:  # the library raises nothing narrower
             raise UserError(f"Cannot read {path}: {error}") from None
-        self.controls = {token.content: id_ for id_, token in self._whole.get_added_tokens_decoder().items()}
-        self._plain = tokenizers.Tokenizer(self._whole.model)
-        self._plain.normalizer = self._whole.normalizer
-        self._plain.pre_tokenizer = self._whole.pre_tokenizer
+        self.controls = {token.content: id_ for id_, token in self.whole.get_added_tokens_decoder().items()}
+        self._plain = tokenizers.Tokenizer(self.whole.model)
+        self._plain.normalizer = self.whole.normalizer
+        self._plain.pre_tokenizer = self.whole.pre_tokenizer
         self._control_pattern = live_pattern(self.controls)
         self._openers = re.compile(f"[{re.escape(''.join({'<', *(text[0] for text in self.controls)}))}]")
 
@@ -49,7 +49,7 @@ class Tokenizer:
         return ids
 
     def decode(self, ids: Iterable[int]) -> str:
-        return self._whole.decode([int(id_) for id_ in ids], skip_special_tokens=False)
+        return self.whole.decode([int(id_) for id_ in ids], skip_special_tokens=False)
 
 
 def live_pattern(strings: Iterable[str]) -> re.Pattern[str]:

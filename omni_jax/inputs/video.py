@@ -11,9 +11,9 @@ from av.video.frame import VideoFrame
 from av.video.stream import VideoStream
 from jaxtyping import Float, Int, UInt8
 
-from omni_jax.batch import MERGE
+from omni_jax.batch import MERGE, PATCHES_PER_TOKEN
 from omni_jax.config import VisionConfig
-from omni_jax.inputs.example import Frame, Grid, Tubelet, round_up
+from omni_jax.inputs.example import Clip, Frame, Grid, Tubelet, round_up
 from omni_jax.inputs.pixels import to_patches
 from omni_jax.inputs.source import Source, open_container
 
@@ -31,21 +31,26 @@ class Video:
     grid: Grid
     frames: tuple[Frame, ...]
     seconds: tuple[float, ...]
+    has_sound: bool
+    sound: tuple[Clip, ...] = ()  # its track, where that is to be heard
 
     def thinned(self, count: int) -> Self:
         """At most `count` frames, spread evenly from the first to the last."""
         kept = np.linspace(0, len(self.frames) - 1, min(count, len(self.frames))).round().astype(int)
         return replace(self, frames=tuple(self.frames[i] for i in kept), seconds=tuple(self.seconds[i] for i in kept))
 
-    def tubelets(self, config: VisionConfig) -> Iterator[tuple[str, Tubelet]]:
+    def tubelets(self, config: VisionConfig, pruning: float = 0.0) -> Iterator[tuple[str, Tubelet]]:
         """Each tubelet, after the text that introduces it."""
         size = config.tubelet_frames
-        for first in range(0, len(self.frames), size):
+        count, each = -(-len(self.frames) // size), self.grid.patches // PATCHES_PER_TOKEN
+        later = max(0, int(count * each * (1 - pruning)) - each)
+        shares = [(later + place) // (count - 1) if pruning else None for place in range(count - 1)]
+        for first, share in zip(range(0, len(self.frames), size), [None, *shares], strict=True):
             frames = self.frames[first : first + size]
             times = enumerate(self.seconds[first : first + size], first + 1)
             label = " and ".join(f"frame {number} sampled at {time:.2f} seconds" for number, time in times)
             frames += frames[-1:] * (size - len(frames))
-            yield f"{label.capitalize()}: ", Tubelet(self.source, self.grid, config.prefix_tokens, frames)
+            yield f"{label.capitalize()}: ", Tubelet(self.source, self.grid, config.prefix_tokens, frames, share)
 
 
 def video_grid(height: int, width: int, config: VisionConfig) -> Grid:
@@ -73,7 +78,7 @@ def sample_video(source: Source, config: VisionConfig) -> Video:
     """Choose frames from a pass over the packets."""
     with open_container(source) as container:
         stream = _video_stream(container)
-        shown, keyframes = [], []
+        shown, keyframes, has_sound = [], [], bool(container.streams.audio)
         first: list[VideoFrame] = []
         for packet in container.demux(stream):
             # PyAV tells a video's rotation only on a decoded frame.
@@ -97,7 +102,8 @@ def sample_video(source: Source, config: VisionConfig) -> Video:
         Frame(int(timestamp), int(seek_points[count - 1]) if count else None)
         for timestamp, count in zip(timestamps[chosen], passed, strict=True)
     )
-    return Video(source, video_grid(height, width, config), frames, tuple(labels[chosen].tolist())).thinned(MAX_FRAMES)
+    grid = video_grid(height, width, config)
+    return Video(source, grid, frames, tuple(labels[chosen].tolist()), has_sound).thinned(MAX_FRAMES)
 
 
 def _nearest_frames(seconds: Float[np.ndarray, " frames"]) -> Int[np.ndarray, " sampled"]:

@@ -6,6 +6,7 @@ from jaxtyping import Array, Float, Int
 from omni_jax.config import LanguageConfig
 from omni_jax.model.layers import Execution, Linear
 from omni_jax.ops.attention import attend
+from omni_jax.ops.attention.cached import KeyValues, attend_cached
 
 
 class Attention(nnx.Module):
@@ -18,10 +19,13 @@ class Attention(nnx.Module):
         self.o_proj = Linear(config.query_heads * config.head_size, config.width)
 
     def __call__(
-        self, x: Float[Array, "rows time width"], segment_ids: Int[Array, "rows time"]
-    ) -> Float[Array, "rows time width"]:
+        self, x: Float[Array, "rows time width"], segment_ids: Int[Array, "rows time"], cache: KeyValues | None
+    ) -> tuple[Float[Array, "rows time width"], KeyValues | None]:
         query, key, value = (
             project(x).reshape(*x.shape[:2], -1, self.head_size) for project in (self.q_proj, self.k_proj, self.v_proj)
         )
-        mixed = attend(query, key, value, segment_ids, causal=True, kernel=self.kernel)
-        return self.o_proj(mixed.reshape(*x.shape[:2], -1))
+        if cache is None:
+            mixed = attend(query, key, value, segment_ids, causal=True, kernel=self.kernel)
+        else:
+            mixed, cache = attend_cached(query, key, value, segment_ids, cache, kernel=self.kernel)
+        return self.o_proj(mixed.reshape(*x.shape[:2], -1)), cache

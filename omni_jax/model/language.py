@@ -1,5 +1,9 @@
 """Nemotron-H: a stack of layers with one mixer each."""
 
+from functools import partial
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
@@ -9,8 +13,12 @@ from omni_jax.model.attention import Attention
 from omni_jax.model.layers import Execution, Mlp, RMSNorm, gathered, parameter
 from omni_jax.model.mamba import Mamba, MambaMemory
 from omni_jax.model.moe import Balance, MixtureOfExperts
+from omni_jax.ops.attention.cached import KeyValues
 from omni_jax.ops.gather import embed
 from omni_jax.ops.logprobs import Predictions, target_logprobs
+from omni_jax.sharding import EVERY_AXIS, REPLICATED, shard
+
+type Memory = MambaMemory | KeyValues
 
 
 def _mixer(kind: str, config: LanguageConfig, execution: Execution) -> Mamba | Attention | MixtureOfExperts | Mlp:
@@ -30,25 +38,23 @@ class Layer(nnx.Module):
         self.mixer = _mixer(kind, config, execution)
 
     def __call__(
-        self, x: Float[Array, "rows time width"], segment_ids: Int[Array, "rows time"]
-    ) -> tuple[Float[Array, "rows time width"], Balance | None]:
+        self, x: Float[Array, "rows time width"], segment_ids: Int[Array, "rows time"], memory: Any = None
+    ) -> tuple[Float[Array, "rows time width"], Memory | None, Balance | None]:
         normed, balance = self.norm(x), None
         match self.mixer:
-            case Mamba():
-                mixed, _ = self.mixer(normed, segment_ids, MambaMemory())
-            case Attention():
-                mixed = self.mixer(normed, segment_ids)
+            case Mamba() | Attention():
+                mixed, memory = self.mixer(normed, segment_ids, memory)
             case MixtureOfExperts():
                 mixed, balance = self.mixer(normed, segment_ids)
             case Mlp():
                 mixed = self.mixer(normed)
-        return x + mixed, balance
+        return x + mixed, memory, balance
 
 
 def _logits(
-    head: Float[Array, "vocabulary width"], hidden: Float[Array, "... width"]
+    head: Float[Array, "vocabulary width"], hidden: Float[Array, "... width"], temperature: float = 1.0
 ) -> Float[Array, "... vocabulary"]:
-    return jnp.einsum("...w,vw->...v", hidden, head, preferred_element_type=jnp.float32)
+    return jnp.einsum("...w,vw->...v", hidden, head, preferred_element_type=jnp.float32) / temperature
 
 
 class LanguageModel(nnx.Module):
@@ -69,15 +75,34 @@ class LanguageModel(nnx.Module):
         apply = self.execution.recomputed(Layer.__call__)
         balances = {}
         for index, layer in enumerate(self.layers):
-            x, balance = apply(layer, x, segment_ids)
+            x, _, balance = apply(layer, x, segment_ids)
             if balance is not None:
                 balances[index] = balance
         return self.norm_f(x), balances
 
+    def extend(
+        self, x: Float[Array, "rows time width"], segment_ids: Int[Array, "rows time"], memories: list[Memory | None]
+    ) -> tuple[Float[Array, "rows time width"], list[Memory | None]]:
+        """The same, for tokens that follow what each layer remembers."""
+        updated = []
+        for layer, memory in zip(self.layers, memories, strict=True):
+            x, memory, _ = jax.jit(Layer.__call__)(layer, x, segment_ids, memory)  # like layers are traced once
+            updated.append(memory)
+        return self.norm_f(x), updated
+
+    def logits(self, hidden: Float[Array, "rows width"]) -> Float[Array, "rows vocabulary"]:
+        """For a few tokens it is cheaper to gather the result than the head."""
+        head = shard(self.lm_head[...].astype(hidden.dtype), (EVERY_AXIS,))
+        return shard(_logits(head, shard(hidden, REPLICATED)), REPLICATED)
+
     def predict(
-        self, hidden: Float[Array, "rows time width"], targets: Int[Array, "rows time"], mask: Bool[Array, "rows time"]
+        self,
+        hidden: Float[Array, "rows time width"],
+        targets: Int[Array, "rows time"],
+        mask: Bool[Array, "rows time"],
+        temperature: float = 1.0,
     ) -> Predictions:
         # Each chunk reads and writes the whole head's gradient, so a larger vocabulary wants larger chunks.
         chunk_size = min(2048, max(64, self.config.vocabulary // 64))
-        head = gathered(self.lm_head, hidden.dtype)
-        return target_logprobs(_logits, head, hidden, targets, mask, chunk_size=chunk_size)
+        head, logits_of = gathered(self.lm_head, hidden.dtype), partial(_logits, temperature=temperature)
+        return target_logprobs(logits_of, head, hidden, targets, mask, chunk_size=chunk_size)

@@ -18,8 +18,8 @@ from omni_jax.sharding import TOKENS, shard
 class MambaMemory(NamedTuple):
     """All that a mixer keeps of the tokens before."""
 
-    state: Float[Array, "rows heads head_size state"] | None = None
-    histories: tuple[Float[Array, "rows taps channels"] | None, ...] = (None, None, None)  # of x, B and C
+    state: Float[Array, "rows heads head_size state"]
+    histories: tuple[Float[Array, "rows reach channels"], ...]  # of x, B and C
 
 
 def _unflatten(x: Float[Array, "rows time width"], parts: int) -> Float[Array, "rows time parts size"]:
@@ -42,24 +42,23 @@ class Mamba(nnx.Module):
         self.out_proj = Linear(inner, config.width)
 
     def __call__(
-        self, hidden: Float[Array, "rows time width"], segment_ids: Int[Array, "rows time"], memory: MambaMemory
-    ) -> tuple[Float[Array, "rows time width"], MambaMemory]:
+        self, hidden: Float[Array, "rows time width"], segment_ids: Int[Array, "rows time"], memory: MambaMemory | None
+    ) -> tuple[Float[Array, "rows time width"], MambaMemory | None]:
         config = self.config
+        state, histories = memory or (None, (None,) * len(self.widths))
         z, *xbc, dt = jnp.split(self.in_proj(hidden), np.cumsum((self.widths[0], *self.widths)), axis=-1)
-        (x, b, c), histories = self._convolve(xbc, segment_ids, memory.histories)
+        (x, b, c), histories = self._convolve(xbc, segment_ids, histories)
         x, b, c = _unflatten(x, config.heads), _unflatten(b, config.groups), _unflatten(c, config.groups)
 
         dt = jnp.clip(jax.nn.softplus(dt.astype(jnp.float32) + self.dt_bias[...]), *config.step_limit)
         a = -jnp.exp(self.A_log[...].astype(jnp.float32))
-        y, state = selective_scan(
-            x, dt, a, b, c, segment_ids, memory.state, kernel=self.kernel, chunk_size=config.chunk_size
-        )
+        y, state = selective_scan(x, dt, a, b, c, segment_ids, state, kernel=self.kernel, chunk_size=config.chunk_size)
         y = shard((y + x * self.D[...].astype(jnp.float32)[:, None]).astype(x.dtype), TOKENS).reshape(z.shape)
 
         # Gate first, then normalise each group on its own.
         gated = y * jax.nn.silu(z.astype(jnp.float32))
         y = normalize(_unflatten(gated, config.groups), self.norm_eps).reshape(z.shape) * self.norm_weight[...]
-        return self.out_proj(y.astype(hidden.dtype)), MambaMemory(state, histories)
+        return self.out_proj(y.astype(hidden.dtype)), memory and MambaMemory(state, histories)
 
     def _convolve(
         self, inputs: list[Array], segment_ids: Array, histories: tuple[Array | None, ...]

@@ -1,8 +1,10 @@
 """The whole model: two towers whose outputs stand in for tokens of the language model."""
 
+from typing import Any, NamedTuple
+
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from omni_jax.batch import NO_MEDIA, PATCHES_PER_TOKEN, Batch, Patches, Sounds
 from omni_jax.config import OmniConfig
@@ -12,7 +14,15 @@ from omni_jax.model.layers import Execution, Mlp, RMSNorm
 from omni_jax.model.moe import Balance
 from omni_jax.model.vision import VisionTower
 from omni_jax.ops.gather import take_in_row
+from omni_jax.ops.pruning import prune_videos
 from omni_jax.sharding import TOKENS, spec
+
+
+class Forward(NamedTuple):
+    targets: Int[Array, "rows time"]  # the batch's own, unless video pruning has moved some
+    logprobs: Float[Array, "rows time"]  # of the targets; 0 outside the loss mask
+    wrong: Bool[Array, "rows time"]  # in the mask, and not the likeliest token
+    balances: dict[int, Balance]  # by layer
 
 
 class Projector(nnx.Module):
@@ -56,13 +66,20 @@ class Omni(nnx.Module):
         project = self.execution.recomputed(Projector.__call__)
         return project(self.audio_projector, _regroup(x, x.shape[1] * x.shape[2]))
 
-    def embed(self, batch: Batch) -> Float[Array, "rows time width"]:
+    def embed(self, batch: Batch) -> tuple[Float[Array, "rows time width"], Batch]:
+        """Also the batch as video pruning leaves it."""
+        seen: Any = batch.patches and self.see(batch.patches)
+        if batch.patches and batch.patches.pruning:
+            batch = prune_videos(batch, seen)
         x = self.language.embed(batch.token_ids)
-        if batch.patches is not None:
-            x = _insert(x, self.see(batch.patches), batch.patches.output_index)
-        if batch.sounds is not None:
+        if batch.patches:
+            x = _insert(x, seen, batch.patches.output_index)
+        if batch.sounds:
             x = _insert(x, self.hear(batch.sounds), batch.sounds.output_index)
-        return x
+        return x, batch
 
-    def __call__(self, batch: Batch) -> tuple[Float[Array, "rows time width"], dict[int, Balance]]:
-        return self.language(self.embed(batch), batch.segment_ids)
+    def __call__(self, batch: Batch, temperature: float = 1.0) -> Forward:
+        x, batch = self.embed(batch)
+        hidden, balances = self.language(x, batch.segment_ids)
+        logprobs, wrong = self.language.predict(hidden, batch.targets, batch.loss_mask, temperature)
+        return Forward(batch.targets, logprobs, wrong, balances)

@@ -54,7 +54,7 @@ class PatchEmbedder(nnx.Module):
 
 class VisionBlock(nnx.Module):
     def __init__(self, config: VisionConfig, execution: Execution) -> None:
-        self.heads = config.heads
+        self.heads, self.longest = config.heads, config.longest_item
         self.kernel = execution.kernels.attention
         self.norm1 = LayerNorm(config.width, config.norm_eps)
         self.qkv = Linear(config.width, 3 * config.width, bias=True)
@@ -67,7 +67,8 @@ class VisionBlock(nnx.Module):
         self, x: Float[Array, "rows slots width"], segment_ids: Int[Array, "rows slots"]
     ) -> Float[Array, "rows slots width"]:
         query, key, value = jnp.split(self.qkv(self.norm1(x)).reshape(*x.shape[:2], 3 * self.heads, -1), 3, axis=2)
-        x += self.proj(attend(query, key, value, segment_ids, causal=False, kernel=self.kernel).reshape(x.shape))
+        mixed = attend(query, key, value, segment_ids, causal=False, kernel=self.kernel, longest=self.longest)
+        x += self.proj(mixed.reshape(x.shape))
         return x + self.fc2(jax.nn.gelu(self.fc1(self.norm2(x)), approximate=False))
 
 

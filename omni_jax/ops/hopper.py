@@ -35,7 +35,7 @@ def pipeline(
         compute_context=multiplier,  # type: ignore[arg-type]
         num_compute_wgs=MULTIPLIERS,
         wg_axis="warpgroup",
-        memory_registers=40,
+        memory_registers=24,  # leaves each multiplier 240
     )
 
 

@@ -13,10 +13,9 @@ from jaxtyping import Array, Float, Int
 
 from omni_jax.batch import Batch
 from omni_jax.errors import UserError
-from omni_jax.model.omni import Omni
+from omni_jax.model.omni import Forward, Omni
 from omni_jax.model.state import Weights, variables, with_weights
 from omni_jax.ops.gather import count_documents
-from omni_jax.ops.logprobs import Predictions
 from omni_jax.sharding import REPLICATED, TOKENS, shard, spec
 from omni_jax.train.optimizer import Optimizer
 from omni_jax.weights.lora import is_adapter
@@ -71,6 +70,7 @@ def _micro_batches(batch: Batch, count: int) -> Batch:
 class Step:
     optimizer: Optimizer = Optimizer()  # noqa: RUF009 (frozen)
     loss: Loss = cross_entropy
+    temperature: float = 1.0  # of the log-probabilities that the loss gets
     accumulation: int = 1
     router_bias_rate: float = 1e-3
     auxiliary_loss_weight: float = 0.0
@@ -83,9 +83,8 @@ class Step:
         documents = jnp.maximum(count_documents(batch.segment_ids), 1)
 
         def objective(weights: Weights, batch: Batch) -> tuple[Array, tuple[Metrics, dict[str, Array]]]:
-            live = with_weights(model, weights)
-            hidden, balances = live(batch)
-            sums = self.loss(live.language.predict(hidden, batch.targets, batch.loss_mask).logprobs, batch)
+            _, logprobs, _, balances = with_weights(model, weights)(batch, self.temperature)
+            sums = self.loss(logprobs, batch)
             metrics = {name: total / supervised for name, total in sums.items()}
             total = metrics["loss"]
             if self.auxiliary_loss_weight and balances:
@@ -131,8 +130,7 @@ def train_step(
     return step(state, frozen, batch, learning_rate)
 
 
-@jax.jit
-def score_step(model: Omni, batch: Batch) -> Predictions:
-    """The targets under the loss mask, whole on every host."""
-    predictions = model.language.predict(model(batch)[0], batch.targets, batch.loss_mask)
-    return jax.tree.map(lambda array: shard(array, REPLICATED), predictions)
+@partial(jax.jit, static_argnames="temperature")
+def score_step(model: Omni, batch: Batch, temperature: float = 1.0) -> Forward:
+    """Whole on every host."""
+    return jax.tree.map(lambda array: shard(array, REPLICATED), model(batch, temperature)._replace(balances={}))

@@ -1,0 +1,1 @@
+"""Chunked prefill, sampling and continuous batching, through the layers that train."""

@@ -1,0 +1,115 @@
+"""Continuous batching: a slot takes the next prompt as soon as its reply ends."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import jax
+import numpy as np
+
+from omni_jax.errors import UserError
+from omni_jax.generate.cache import Cache, copy_into
+from omni_jax.generate.completion import Completion, Request
+from omni_jax.generate.programs import Programs, size_ladder
+from omni_jax.generate.prompt import Chunk, MediaEncoder, chunks, empty_chunk
+from omni_jax.generate.sampling import NO_TOKEN, Draw
+from omni_jax.inputs.example import Example
+from omni_jax.inputs.tokenizer import Tokenizer
+from omni_jax.model.omni import Omni
+from omni_jax.model.state import Weights, weights_of
+
+_IDLE = (False, 0.0, 0, 1.0, 0.0, NO_TOKEN, 1.0)
+_DRAW_DTYPES = (np.bool_, np.float32, np.int32, np.float32, np.float32, np.int32, np.float32)
+
+
+class Engine:
+    """Generates on the mesh that is current when it is made. `context` bounds a prompt and its reply together."""
+
+    def __init__(self, model: Omni, tokenizer: Tokenizer, *, slots: int, context: int, prefill_chunk: int) -> None:
+        self.weights: Weights = weights_of(model)  # a trainer may put its live arrays here
+        self.slots, self.context = slots, context
+        self._tokenizer, self._mesh, self._execution = tokenizer, jax.sharding.get_mesh(), model.execution
+        self._programs, self._width = Programs(model), model.config.language.width
+        self._encoder = MediaEncoder(model.config, lambda batch: self._programs.encode(self.weights, batch))
+        self._chunk_sizes = size_ladder(min(prefill_chunk, context))
+
+    @contextmanager
+    def _active(self) -> Iterator[None]:
+        with jax.set_mesh(self._mesh), self._execution.precision():
+            yield
+
+    def warm_up(self) -> None:
+        """Compile every program now. Otherwise each compiles when it is first needed."""
+        with self._active():
+            self._encoder.warm_up()
+            prompt = self._prefill(
+                empty_chunk(size, 1, self._width, self._execution.dtype) for size in self._chunk_sizes
+            )
+            cache = copy_into(
+                self._programs.empty_cache(self.slots, self.context), prompt, np.ones(self.slots, np.bool_)
+            )
+            self._decode(cache, [None] * self.slots)
+
+    def _prefill(self, chunks: Iterable[Chunk]) -> Cache:
+        cache = self._programs.empty_cache(1, self.context)
+        for chunk in chunks:
+            # Waiting here lets the host prepare one chunk ahead, and no more.
+            cache = self._programs.prefill(self.weights, jax.block_until_ready(cache), *chunk)
+        return cache
+
+    def _read(self, prompt: Example) -> Cache:
+        if len(prompt) >= self.context:
+            raise UserError(
+                f"The prompt {prompt.id!r} takes {len(prompt)} tokens, which leaves none of {self.context}."
+            )
+        try:
+            return self._prefill(chunks(prompt, self._encoder, self._chunk_sizes, self._width, self._execution.dtype))
+        except UserError as error:
+            raise UserError(f"The prompt {prompt.id!r}: {error}") from None
+
+    def _decode(self, cache: Cache, running: list[Completion | None]) -> tuple[Cache, list[tuple[int, float]]]:
+        columns = zip(*(completion.next_draw() if completion else _IDLE for completion in running), strict=True)
+        draw = Draw(*map(np.array, columns, _DRAW_DTYPES))
+        cache, (tokens, logprobs) = self._programs.decode(self.weights, cache, draw)
+        return cache, list(zip(tokens.tolist(), logprobs.tolist(), strict=True))
+
+    def stream(self, requests: Iterable[Request]) -> Iterator[Completion]:
+        """Yields a completion each time that it gains a token. Requests are read only as slots come free."""
+        waiting = (
+            Completion(request, number, sample, self._tokenizer, self.context)
+            for number, request in enumerate(requests)
+            for sample in range(request.samples)
+        )
+        running: list[Completion | None] = [None] * self.slots
+        with self._active():
+            cache = self._programs.empty_cache(self.slots, self.context)
+        while True:
+            with self._active():
+                free = [slot for slot, completion in enumerate(running) if completion is None]
+                for _, group in itertools.groupby(zip(free, waiting, strict=False), lambda pair: pair[1].number):
+                    taken = np.zeros(self.slots, np.bool_)
+                    for slot, completion in group:
+                        running[slot], taken[slot] = completion, True
+                        if completion.sample == 0:
+                            prompt = self._read(completion.request.prompt)
+                    cache = copy_into(cache, prompt, taken)
+                if not any(running):
+                    return
+                cache, drawn = self._decode(cache, running)
+            for slot, reply in enumerate(running):
+                if reply:
+                    reply.append(*drawn[slot])
+                    running[slot] = None if reply.finish_reason else reply
+                    yield reply
+
+    def complete(self, requests: Iterable[Request]) -> Iterator[Completion]:
+        """Finished completions, in the order of the requests and their samples."""
+        finished, following = {}, (0, 0)
+        for completion in self.stream(requests):
+            if completion.finish_reason:
+                finished[completion.number, completion.sample] = completion
+            while following in finished:
+                yield (done := finished.pop(following))
+                following = (
+                    (done.number, done.sample + 1) if done.sample + 1 < done.request.samples else (done.number + 1, 0)
+                )
