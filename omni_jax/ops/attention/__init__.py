@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from omni_jax.ops.attention.ranges import KeyRanges, segment_ranges
+from omni_jax.ops.attention.ranges import segment_ranges
 from omni_jax.ops.attention.xla import blockwise_attention
 from omni_jax.ops.kernels import AttentionKernel
 from omni_jax.sharding import ROWS, TIME, TOKENS, WHOLE_TIME, axis_size, dividing, shard

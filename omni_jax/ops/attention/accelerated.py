@@ -1,4 +1,4 @@
-"""tokamax's attention kernels, on one device's arrays. They are called directly, so none can fall back to a dense form."""
+"""tokamax's attention kernels, on one device's arrays. Called directly, none can fall back to a dense form."""
 
 from collections.abc import Callable
 from functools import partial
@@ -48,8 +48,8 @@ def _flash_forward(causal: bool, query: Array, key: Array, value: Array, ranges:
         bias=None,
         mask=None,
         k_start=ranges.start[None],
-        k_end=None if causal else ranges.stop[None],
-        is_causal=causal,
+        k_end=ranges.stop[None],
+        is_causal=False,  # the ranges say it; the kernel's own causal loop spills registers
         logits_soft_cap=None,
         logits_scale=query.shape[-1] ** -0.5,
         out_dtype=query.dtype,

@@ -25,7 +25,7 @@ type PerQuery = Float[Array, "heads time"]
 
 TILE = MULTIPLIERS * WARPGROUP_ROWS
 # Streamed tokens a step, and steps in flight. Keys have two gradients, which leave registers for a shorter step.
-TILINGS = {"queries": (128, 2), "keys": (64, 3)}
+TILINGS = {"queries": (128, 2), "keys": (64, 4)}
 _LOG2_E = math.log2(math.e)
 
 
@@ -39,10 +39,10 @@ def _gradients_of(
     held: tuple[Heads, Heads],
     streamed: tuple[Heads, Heads],
     statistics: tuple[PerQuery, PerQuery],
-    ranges: KeyRanges,
+    ranges: tuple[KeyRanges, KeyRanges],
     longest_last: bool,
 ) -> tuple[Heads, ...]:
-    """One pair is (query, d_output) and the other (key, value). `ranges` tells what each held token sees."""
+    """One pair is (query, d_output) and the other (key, value). `ranges` are those of held and streamed tokens."""
     of_keys = side == "keys"
     block, stages = TILINGS[side]
     (time, heads, size), dtype = held[0].shape, held[0].dtype
@@ -57,7 +57,7 @@ def _gradients_of(
         own_tiles = [tiles.at[warpgroup, index] for index in range(2)]
         # Both bounds rise along the row, so a tile's ends give their extremes.
         (earliest_start, latest_start), (earliest_stop, latest_stop) = (
-            (bound[tile * TILE], bound[tile * TILE + TILE - 1]) for bound in ranges
+            (bound[tile * TILE], bound[tile * TILE + TILE - 1]) for bound in ranges[0]
         )
         first_block, first_head = jax.lax.div(earliest_start, block), jax.lax.div(head * streamed_heads, heads)
 
@@ -70,7 +70,7 @@ def _gradients_of(
 
         def step(index: tuple[Array, Array], first: Ref, second: Ref, *rest: Any) -> Any:
             *streamed_statistics, carry = rest
-            totals, (start, stop), own_statistics = carry
+            totals, own_statistics = carry
             offset = (first_block + index[1]) * block
 
             def spread(vector: Array, axis: int = 0) -> Array:
@@ -82,13 +82,17 @@ def _gradients_of(
                 return spread(own_statistics[which])
 
             def hide(weights: Array) -> Array:
-                position = offset + plgpu.broadcasted_iota(jnp.int32, scores_shape, 1, layout=plgpu.Layout.WGMMA)
-                return jnp.where((position >= spread(start)) & (position < spread(stop)), weights, 0)
+                # By the streamed tokens' ranges: their positions, which would serve too, take more registers.
+                start, stop = (spread(_load_vector(bound.at[pl.ds(offset, block)], 1), 1) for bound in ranges[1])
+                position = own.start + plgpu.broadcasted_iota(jnp.int32, scores_shape, 0, layout=plgpu.Layout.WGMMA)
+                return jnp.where((position >= start) & (position < stop), weights, 0)
 
             weights = jnp.exp2(product(own_tiles[0], first) * (scale * _LOG2_E) - statistic(0))
             on_edge = (offset < latest_start) | (offset + block > earliest_stop)
-            weights = jax.lax.cond(on_edge, hide, lambda weights: weights, weights)
-            d_scores = weights * (product(own_tiles[1], second) - statistic(1))
+            weights = jax.lax.cond(on_edge, hide, lambda weights: weights, weights).astype(dtype)  # frees registers
+            d_scores = weights.astype(jnp.float32) * (product(own_tiles[1], second) - statistic(1))
+            if of_keys:
+                plgpu.commit_smem()  # orders the reads of the statistics before the copy that replaces them
             for total, left, right in zip(totals, (d_scores, weights), (first, second), strict=False):
                 plgpu.wgmma(total, left.astype(dtype), right)
             plgpu.wgmma_wait(0)
@@ -97,10 +101,9 @@ def _gradients_of(
         def sum_and_store(run_steps: Callable[[Any], Any], *totals: Ref) -> None:
             for source, target in zip(held, own_tiles, strict=True):
                 plgpu.copy_gmem_to_smem(source.at[own, head], target, loaded.at[warpgroup])
-            bounds = [_load_vector(bound.at[own], 0) for bound in ranges]
             own_statistics = [] if of_keys else [_load_vector(ref.at[head, own], 0) for ref in statistics]
             plgpu.barrier_wait(loaded.at[warpgroup])
-            run_steps((totals, bounds, own_statistics))
+            run_steps((totals, own_statistics))
             for total, factor, staging, result in zip(totals, (scale, 1.0), own_tiles, results, strict=False):
                 staging[...] = (total[...] * factor).astype(dtype)
                 plgpu.commit_smem()
@@ -143,6 +146,6 @@ def attention_gradients(
     seen_by = ranges
     if causal:
         seen_by = KeyRanges(jnp.arange(len(key)), segment_ranges(ranges.start[None] + 1, causal=False).stop[0])
-    (d_query,) = _gradients_of("queries", (query, d_output), (key, value), statistics, ranges, causal)
-    d_key, d_value = _gradients_of("keys", (key, value), (query, d_output), statistics, seen_by, False)
+    (d_query,) = _gradients_of("queries", (query, d_output), (key, value), statistics, (ranges, seen_by), causal)
+    d_key, d_value = _gradients_of("keys", (key, value), (query, d_output), statistics, (seen_by, ranges), False)
     return d_query, d_key, d_value

@@ -37,7 +37,7 @@ TILINGS = {
 }
 _DECODING_ROWS = 64
 _TILE_ROWS = MULTIPLIERS * WARPGROUP_ROWS
-_STORE_COLUMNS = 64
+_PART_COLUMNS = 64  # pass through registers or a store buffer at once
 
 
 class _Tile(NamedTuple):
@@ -68,10 +68,10 @@ def _for_tiles(grid: tuple[Any, ...], describe: Callable[..., _Tile], tiling: Ti
         def sum_and_store(run_steps: Callable[[Ref], Ref], total: Ref) -> None:
             run_steps(total)
             result = total[...].astype(staging.dtype)
-            for part, column in enumerate(range(0, tiling.columns, _STORE_COLUMNS)):
+            for part, column in enumerate(range(0, tiling.columns, _PART_COLUMNS)):
                 slot = staging.at[jax.lax.axis_index("warpgroup"), part % 2]
                 plgpu.wait_smem_to_gmem(min(part, 1), wait_read_only=True)
-                slot[...] = result[:, column : column + _STORE_COLUMNS]
+                slot[...] = result[:, column : column + _PART_COLUMNS]
                 plgpu.commit_smem()
                 tile.store(slot, column)
                 plgpu.commit_smem_to_gmem_group()
@@ -96,8 +96,8 @@ def _for_tiles(grid: tuple[Any, ...], describe: Callable[..., _Tile], tiling: Ti
 def _on_every_core(
     body: Callable[..., None], name: str, result: jax.ShapeDtypeStruct, row_unit: int, **scratch: Any
 ) -> Any:
-    shape = (MULTIPLIERS, 2, WARPGROUP_ROWS, _STORE_COLUMNS)
-    staging = plgpu.SMEM(shape, result.dtype, transforms=swizzled(_STORE_COLUMNS, result.dtype, row_unit))
+    shape = (MULTIPLIERS, 2, WARPGROUP_ROWS, _PART_COLUMNS)
+    staging = plgpu.SMEM(shape, result.dtype, transforms=swizzled(_PART_COLUMNS, result.dtype, row_unit))
     cores = jax.sharding.get_abstract_mesh().abstract_device.num_cores or 1
     return launch(body, name, result, {"core": cores}, staging=staging, **scratch)
 
@@ -137,7 +137,7 @@ def rows_by_weight(
                 plgpu.wgmma(total, left.at[_own_rows()], right.T if transpose else right)
 
             def store(part: Ref, column: int) -> None:
-                columns = pl.ds(column_tile * tiling.columns + column, _STORE_COLUMNS)
+                columns = pl.ds(column_tile * tiling.columns + column, _PART_COLUMNS)
                 _store_rows(part, result, first + _own_rows().start, start, stop, columns)
 
             blocks = (
@@ -154,8 +154,10 @@ def rows_by_weight(
 
 
 def _keep_rows(block: Ref, start: Array, stop: Array) -> None:
-    row = plgpu.broadcasted_iota(jnp.int32, block.shape, 0, layout=plgpu.Layout.WGMMA)
-    block[...] = jnp.where((row >= start) & (row < stop), block[...], 0)
+    for column in range(0, block.shape[1], _PART_COLUMNS):
+        part = block.at[:, column : column + _PART_COLUMNS]
+        row = plgpu.broadcasted_iota(jnp.int32, part.shape, 0, layout=plgpu.Layout.WGMMA)
+        part[...] = jnp.where((row >= start) & (row < stop), part[...], 0)
     plgpu.commit_smem()
 
 
@@ -186,7 +188,7 @@ def rows_by_rows(
 
             def store(part: Ref, column: int) -> None:
                 rows = pl.ds(row_tile * _TILE_ROWS + _own_rows().start, WARPGROUP_ROWS)
-                columns = pl.ds(column_tile * tiling.columns + column, _STORE_COLUMNS)
+                columns = pl.ds(column_tile * tiling.columns + column, _PART_COLUMNS)
                 plgpu.copy_smem_to_gmem(part, result.at[group, rows, columns], commit_group=False)
 
             blocks = (

@@ -9,7 +9,7 @@ from jaxtyping import Array, Int
 class RowTiles(NamedTuple):
     """Tile i begins at row `first[i]`; its rows from `start[i]` up to `stop[i]` belong to `group[i]`."""
 
-    used: Int[Array, " 1"]  # the entries after these mean nothing
+    used: Int[Array, " 1"]  # the tiles after these have no rows
     group: Int[Array, " tiles"]
     first: Int[Array, " tiles"]
     start: Int[Array, " tiles"]
