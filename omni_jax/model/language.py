@@ -41,13 +41,14 @@ class Layer(nnx.Module):
         self, x: Float[Array, "rows time width"], segment_ids: Int[Array, "rows time"], memory: Any = None
     ) -> tuple[Float[Array, "rows time width"], Memory | None, Balance | None]:
         normed, balance = self.norm(x), None
-        match self.mixer:
-            case Mamba() | Attention():
-                mixed, memory = self.mixer(normed, segment_ids, memory)
-            case MixtureOfExperts():
-                mixed, balance = self.mixer(normed, segment_ids)
-            case Mlp():
-                mixed = self.mixer(normed)
+        with jax.named_scope(type(self.mixer).__name__):  # for profiles and plans
+            match self.mixer:
+                case Mamba() | Attention():
+                    mixed, memory = self.mixer(normed, segment_ids, memory)
+                case MixtureOfExperts():
+                    mixed, balance = self.mixer(normed, segment_ids)
+                case Mlp():
+                    mixed = self.mixer(normed)
         return x + mixed, memory, balance
 
 

@@ -50,6 +50,7 @@ def buffer(*shape: int) -> Buffer:
     return Buffer(jax.ShapeDtypeStruct(shape, jnp.float32), split=())
 
 
+@jax.named_scope("weights")
 def gathered(weight: nnx.Variable, dtype: DTypeLike) -> Array:
     """A whole copy on every device, cast first so that fewer bytes move."""
     return shard(weight[...].astype(dtype), REPLICATED)
