@@ -16,7 +16,7 @@ def swizzled(columns: int, dtype: DTypeLike, row_unit: int = ALIGNMENT) -> tuple
     """A layout of shared memory without bank conflicts, which can be sliced at multiples of `row_unit` rows."""
     size = jnp.dtype(dtype).itemsize
     swizzle = plgpu.find_swizzle(columns * size * 8)
-    return plgpu.TilingTransform((row_unit, swizzle // size)), plgpu.SwizzleTransform(swizzle)
+    return plgpu.TilingTransform((row_unit, swizzle // size)), plgpu.SwizzleTransform(swizzle)  # type: ignore[abstract]
 
 
 def pipeline(

@@ -14,9 +14,10 @@ from omni_jax.sharding import ROWS, TIME, TOKENS, WHOLE_TIME, axis_size, dividin
 
 
 def supports(kernel: AttentionKernel, head_size: int, dtype: DTypeLike) -> bool:
-    if kernel == "mosaic_gpu":  # larger heads would not leave the gradients room in registers
-        return jnp.dtype(dtype) == jnp.bfloat16 and head_size % 16 == 0 and 64 <= head_size <= 128
-    return kernel != "splash" or (head_size % 16 == 0 and 64 <= head_size <= 128)
+    fits_tiles = head_size % 16 == 0 and 64 <= head_size <= 128
+    if kernel == "mosaic_gpu":
+        return fits_tiles and jnp.dtype(dtype) == jnp.bfloat16
+    return fits_tiles or kernel != "splash"
 
 
 def repeat_kv_heads(array: Float[Array, "rows time kv_heads size"], query_heads: int) -> Array:

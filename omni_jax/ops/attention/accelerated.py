@@ -20,7 +20,7 @@ type Keys = Float[Array, "rows time kv_heads size"]
 # Not persistent: documents make tiles uneven, and the hardware's scheduler balances them better than a fixed order.
 HOPPER_TILING = hopper.Config(block_q=64, block_kv=128, num_stages=2, persistent=False)
 SPLASH_BLOCK = 1024
-_SPLASH_STEP = 512  # keys of a block whose scores are in VMEM at once
+_SPLASH_STEP = 256  # keys of a block whose scores are in VMEM at once
 _LANES = 128
 _MOST_SPLASH_BLOCKS = 50_000  # the list of blocks takes 13 bytes for each, of 1 MiB of scalar memory
 

@@ -2,7 +2,7 @@
 
 The libraries' kernels either want a transposed copy of the weights or mask rows by multiplying, which lets NaN through.
 Here each multiprocessor walks over tiles of the result: one warpgroup loads, and two multiply 64 rows of the tile each.
-Loads past an array's edge give zeros and stores past it are dropped, so a tile need not divide a width.
+A load past an array's edge gives zeros, so a tile need not divide a width.
 """
 
 from collections.abc import Callable
@@ -50,7 +50,7 @@ class _Tile(NamedTuple):
     store: Callable[[Ref, int], None]  # given some of a warpgroup's columns in shared memory, and the first's index
 
 
-def _block(shape: tuple[Any, int], index: Callable[[Array], tuple[Any, Any]]) -> plgpu.BlockSpec:
+def _block(shape: tuple[Any, ...], index: Callable[[Array], tuple[Any, ...]]) -> plgpu.BlockSpec:
     return plgpu.BlockSpec(shape, index, transforms=swizzled(shape[1], jnp.bfloat16))
 
 
@@ -138,7 +138,8 @@ def rows_by_weight(
 
             def store(part: Ref, column: int) -> None:
                 columns = pl.ds(column_tile * tiling.columns + column, _PART_COLUMNS)
-                _store_rows(part, result, first + _own_rows().start, start, stop, columns)
+                own_first = first + _own_rows().start
+                pl.when(columns.start < width)(lambda: _store_rows(part, result, own_first, start, stop, columns))
 
             blocks = (
                 _block((pl.Element(_TILE_ROWS), tiling.depth), lambda step: (first, step)),
@@ -189,7 +190,8 @@ def rows_by_rows(
             def store(part: Ref, column: int) -> None:
                 rows = pl.ds(row_tile * _TILE_ROWS + _own_rows().start, WARPGROUP_ROWS)
                 columns = pl.ds(column_tile * tiling.columns + column, _PART_COLUMNS)
-                plgpu.copy_smem_to_gmem(part, result.at[group, rows, columns], commit_group=False)
+                copy = partial(plgpu.copy_smem_to_gmem, part, result.at[group, rows, columns], commit_group=False)
+                pl.when((rows.start < height) & (columns.start < width))(copy)
 
             blocks = (
                 _block((pl.Element(tiling.depth), _TILE_ROWS), lambda step: (first + step * tiling.depth, row_tile)),
