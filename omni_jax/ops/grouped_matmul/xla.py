@@ -24,7 +24,8 @@ _SMALL_MATRIX = 2**16  # below this, more sizes cost more to compile than they s
 def _tile_sizes(rows: int, groups: int, matrix_size: int) -> list[int]:
     average = min(rows / groups, _LARGEST_AVERAGE)
     sizes = (math.ceil(average * share) for share in (TILE_SIZES if matrix_size >= _SMALL_MATRIX else (1,)))
-    return sorted({min(rows, size if size < 8 else size + -size % 8) for size in sizes})
+    # On a CPU, one or two rows take longer than four.
+    return sorted({min(rows, 4 if size <= 4 else size + -size % 8) for size in sizes})
 
 
 def _for_tiles(visit: Visit, result: Array, group_sizes: Array, rows: int, matrix_size: int) -> Array:
