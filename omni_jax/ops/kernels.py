@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-type ScanKernel = Literal["recurrence", "xla", "pallas_tpu", "pallas_tpu_interpret"]
+type ScanKernel = Literal[
+    "recurrence", "xla", "pallas_tpu", "pallas_tpu_interpret", "pallas_gpu", "pallas_gpu_interpret"
+]
 type AttentionKernel = Literal["xla", "mosaic_gpu", "splash", "splash_interpret"]
 type MatmulKernel = Literal["xla", "mosaic_gpu", "mosaic_tpu"]
 

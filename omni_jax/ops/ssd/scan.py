@@ -1,6 +1,7 @@
 """The public scan: it shards the arrays, folds in padding and documents, and calls the chosen form."""
 
 from functools import partial
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
@@ -50,9 +51,14 @@ def selective_scan(
 
 
 def supports(kernel: ScanKernel, heads_per_group: int, head_size: int, state: int, dtype: DTypeLike) -> bool:
-    """Whether `kernel` serves these sizes. Only the kernels that run on accelerators are particular."""
-    if kernel == "pallas_tpu":
-        return tpu.supports(heads_per_group, head_size, state) and jnp.dtype(dtype) in (jnp.bfloat16, jnp.float32)
+    """Whether `kernel` serves these sizes. The GPU interpreter also takes float32, for tight checks."""
+    match kernel:
+        case "pallas_tpu":
+            return tpu.supports(heads_per_group, head_size, state) and jnp.dtype(dtype) in (jnp.bfloat16, jnp.float32)
+        case "pallas_gpu":
+            return _hopper().supports(head_size, state) and jnp.dtype(dtype) == jnp.bfloat16
+        case "pallas_gpu_interpret":
+            return _hopper().supports(head_size, state)
     return True
 
 
@@ -102,4 +108,12 @@ def _run(kernel: ScanKernel, steps: Steps, state: State, chunk_size: int) -> tup
             return xla.scan(steps, state, chunk_size)
         case "pallas_tpu" | "pallas_tpu_interpret":
             return tpu.scan(steps, state, chunk_size, interpret=kernel != "pallas_tpu")
+        case "pallas_gpu" | "pallas_gpu_interpret":
+            return _hopper().scan(steps, state, interpret=kernel != "pallas_gpu")
     raise ValueError(f"There is no scan kernel named {kernel!r}.")
+
+
+def _hopper() -> ModuleType:
+    from omni_jax.ops.ssd import hopper  # Mosaic GPU takes half a second to import
+
+    return hopper

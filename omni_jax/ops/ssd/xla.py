@@ -26,7 +26,7 @@ _einsum = partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 
 def scan(steps: Steps, state: State, chunk_size: int) -> tuple[Outputs, State]:
-    time = steps.x.shape[1]
+    rows, time = steps.x.shape[:2]
     device = jax.sharding.get_abstract_mesh().abstract_device
     if device is None or device.platform == "cpu":
         size, per_block = min(chunk_size, time, CPU_CHUNK_SIZE), CPU_CHUNKS_PER_BLOCK
@@ -34,16 +34,26 @@ def scan(steps: Steps, state: State, chunk_size: int) -> tuple[Outputs, State]:
         size = min(chunk_size, time)
         per_block = min(ACCELERATOR_CHUNKS_PER_BLOCK, math.ceil(time / size))
     steps = steps.padded_to(size * per_block)
-    x, b, c = (rearrange(v, "r (k t) ... -> r k t ...", t=size) for v in (steps.x, steps.b, steps.c))
-    blocks = jax.tree.map(
-        lambda v: rearrange(v, "r (j k) ... -> j r k ...", k=per_block), (x, b, c, chunk_decays(steps, size))
-    )
-    carry, y = jax.lax.scan(jax.checkpoint(_block, prevent_cse=False), jnp.moveaxis(state, -1, 2), blocks)
-    return rearrange(y, "j r k t ... -> r (j k t) ...")[:, :time], jnp.moveaxis(carry, 2, -1)
+    tokens, decays = (steps.x, steps.b, steps.c), chunk_decays(steps, size)
+    blocks = decays.total.shape[1] // per_block
+
+    def by_block(array: Array) -> Float[Array, "blocks rows values"]:
+        """Flat, or XLA would copy each whole array into the layout that the loop's matmuls like."""
+        return array.reshape(rows, blocks, -1).swapaxes(0, 1)
+
+    @partial(jax.checkpoint, prevent_cse=False)
+    def advance(state: Carry, flat: tuple[Array, Array, Array, Decays]) -> tuple[Carry, Array]:
+        x, b, c = (v.reshape(rows, per_block, size, *like.shape[2:]) for v, like in zip(flat[:3], tokens, strict=True))
+        state, y = _block(state, x, b, c, flat[3])
+        return state, y.reshape(rows, -1)
+
+    decays = jax.tree.map(lambda v: rearrange(v, "r (j k) ... -> j r k ...", j=blocks), decays)
+    carry, y = jax.lax.scan(advance, jnp.moveaxis(state, -1, 2), (*map(by_block, tokens), decays))
+    return y.swapaxes(0, 1).reshape(steps.x.shape)[:, :time], jnp.moveaxis(carry, 2, -1)
 
 
-def _block(state: Carry, block: tuple[Tokens, Projections, Projections, Decays]) -> tuple[Carry, Tokens]:
-    x, b, c, (dt, elapsed, from_start, to_end, total, document) = block
+def _block(state: Carry, x: Tokens, b: Projections, c: Projections, decays: Decays) -> tuple[Carry, Tokens]:
+    dt, elapsed, from_start, to_end, total, document = decays
     dtype = x.dtype
 
     weighted = x.swapaxes(2, 3) * rearrange(to_end, "r k g h s -> r k g s h 1")
