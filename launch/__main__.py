@@ -4,7 +4,7 @@ import argparse
 import importlib
 import sys
 
-COMMANDS = ("train", "score", "generate")
+COMMANDS = ("train", "score", "generate", "export", "plan", "rl")
 
 
 def main() -> None:

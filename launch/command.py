@@ -20,6 +20,10 @@ from omni_jax.errors import Interrupted, UserError
 _RECIPES = resources.files("configs")
 
 
+class UnknownSettings(UserError):
+    """Flags or keys that do not parse."""
+
+
 def _recipe(name: str) -> str:
     if Path(name).is_file():
         return name
@@ -60,7 +64,7 @@ def parse[S](kind: type[S], description: str | None, arguments: Sequence[str]) -
         lists = [f"--{name}={_as_list(words)}" for name, words in vars(found).items() if words is not None]
         values = parser.instantiate(parser.parse_args([*configs, *lists, *others]))
     except ArgumentError as error:
-        raise UserError(f"{error}\nSee --help.") from None
+        raise UnknownSettings(f"{error}\nSee --help.") from None
     values.pop("config")
     return kind(**vars(values))
 

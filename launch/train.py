@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from launch.command import parse, run
+from omni_jax.api.demo import train_demo
 from omni_jax.api.train import TrainSettings, train
 
 
@@ -11,8 +12,6 @@ def main(arguments: Sequence[str]) -> None:
     if settings.model or settings.data:
         train(settings)
     else:
-        from omni_jax.api.demo import train_demo
-
         train_demo(parse(TrainSettings, __doc__, ["--config", "demo", *arguments]))
 
 

@@ -80,3 +80,8 @@ class Batch:
     values: dict[str, Float[Array, "rows time"]] = field(
         default_factory=dict
     )  # for a caller's loss; shifted as targets
+    # (rows, time) when it was made. It survives slicing the arrays, which is how a second slicing is caught.
+    extent: tuple[int, ...] = field(default=(), metadata={"static": True})
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "extent", self.extent or getattr(self.token_ids, "shape", ()))

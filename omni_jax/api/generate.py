@@ -11,7 +11,7 @@ from omni_jax.api.session import ModelSettings, Session, open_session
 from omni_jax.config import Json, read_json
 from omni_jax.errors import UserError, require_positive
 from omni_jax.generate.completion import Completion, Request
-from omni_jax.generate.engine import Engine
+from omni_jax.generate.engine import PREFILL_CHUNK, Engine
 from omni_jax.generate.programs import rung, size_ladder
 from omni_jax.generate.sampling import Sampling
 from omni_jax.inputs.chat import AUDIO, IMAGE, VIDEO, Chat
@@ -36,7 +36,7 @@ class SamplingSettings:
     thinking: bool | None = None
     """Whether the model reasons before it answers. By default the chat template decides. A row's own
     chat_template_kwargs come first."""
-    prefill_chunk: int = 4096
+    prefill_chunk: int = PREFILL_CHUNK
     """The most prompt tokens in one pass. Memory follows this, not the prompt."""
 
     def sampling(self, session: Session, seed: int) -> Sampling:

@@ -11,9 +11,11 @@ from typing import Any
 from omni_jax.api.datasets import DataSettings, read_dataset
 from omni_jax.api.session import ModelSettings, Session, open_session, required
 from omni_jax.batch import Bucket
+from omni_jax.data.dataset import Dataset
 from omni_jax.data.loader import Loader
 from omni_jax.data.plans import Planner
 from omni_jax.errors import UserError, require_positive
+from omni_jax.inputs.processor import Processor
 from omni_jax.model.layers import Recompute
 from omni_jax.train.checkpoints import Checkpoints, Progress, run_to_resume
 from omni_jax.train.loop import Cadence, Figures, Work, fit
@@ -27,6 +29,18 @@ from omni_jax.weights.run import RunRecord
 from omni_jax.weights.source import Source, absolute_path
 
 log = logging.getLogger(__name__)
+
+# The settings that decide which tokens make which step.
+_DATA_ORDER = (
+    "seq_len",
+    "batch_size",
+    "packing",
+    "seed",
+    "max_image_tokens",
+    "max_audio_seconds",
+    "video_pruning",
+    "video_sound",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +65,8 @@ class TrainSettings(DataSettings, ModelSettings):
     """How far each router's bias moves towards an even load each step. 0 turns that off."""
     auxiliary_loss_weight: float = 0.0
     """Of the per-document balancing loss, which is reported apart from the loss."""
+    mtp_loss_weight: float = 0.1
+    """Of the multi-token prediction loss, if the checkpoint has such a head. It is reported apart from the loss."""
     eval_data: str | None = None
     eval_every: int = 100
     """Steps between evaluations. The last step has one too."""
@@ -66,7 +82,7 @@ class TrainSettings(DataSettings, ModelSettings):
         require_positive(self, "steps", "accumulation", "eval_every", "checkpoint_every", "keep_checkpoints")
         if self.batch_size % self.accumulation:
             raise UserError(f"--accumulation {self.accumulation} does not divide --batch_size {self.batch_size}.")
-        for name in ("learning_rate", "router_bias_rate", "auxiliary_loss_weight", "seed"):
+        for name in ("learning_rate", "router_bias_rate", "auxiliary_loss_weight", "mtp_loss_weight", "seed"):
             if not 0 <= (getattr(self, name) or 0) < math.inf:
                 raise UserError(f"--{name} is {getattr(self, name)}; it must be 0 or more.")
 
@@ -76,13 +92,28 @@ class TrainSettings(DataSettings, ModelSettings):
             accumulation=self.accumulation,
             router_bias_rate=self.router_bias_rate,
             auxiliary_loss_weight=self.auxiliary_loss_weight,
+            mtp_loss_weight=self.mtp_loss_weight,
         )
+
+    def dataset(self, processor: Processor, data: str | None = None) -> Dataset:
+        return read_dataset(self, processor, data)
 
     def adapters(self, source: Source) -> Lora:
         """A source that has adapters goes on training them."""
         if source.lora.rank and self.lora.rank and self.lora != source.lora:
             raise UserError(f"{self.model} has adapters ({source.lora}). Leave --lora out, or export it first.")
         return source.lora if source.lora.rank else self.lora
+
+    def record(self, source: Source, trainer: Trainer, identity: dict[str, Any]) -> RunRecord:
+        earlier = source.run
+        return RunRecord(
+            base=source.base,
+            base_fingerprint=source.fingerprint,
+            lora=self.adapters(source),
+            trained=tuple(sorted(trainer.changing)),
+            inherited=tuple(sorted(set(earlier.paths if earlier else ()) - set(trainer.changing))),
+            identity={"weights to start from": earlier and f"{earlier.folder.name}, step {earlier.step}"} | identity,
+        )
 
     def frozen_parts(self, buckets: Collection[Bucket]) -> set[Part]:
         """Weight decay alone would erode a tower that the data never reaches."""
@@ -114,29 +145,8 @@ def run_training(
     lora = settings.adapters(source)
     model = source.build(session.execution, lora)
     trainer = Trainer.abstract(source, model, session.mesh, step, settings.frozen_parts(planner.buckets))
-    order = (
-        "seq_len",
-        "batch_size",
-        "packing",
-        "seed",
-        "max_image_tokens",
-        "max_audio_seconds",
-        "video_pruning",
-        "video_sound",
-    )
-    record = RunRecord(
-        base=source.base,
-        base_fingerprint=source.fingerprint,
-        lora=lora,
-        trained=tuple(sorted(trainer.changing)),
-        inherited=tuple(sorted(set(source.run.paths if source.run else ()) - set(trainer.changing))),
-        identity={
-            "data": planner.dataset.fingerprint,
-            "weights to start from": source.run and f"{source.run.folder.name}, step {source.run.step}",
-            **{f"--{name}": getattr(settings, name) for name in order},
-            **(identity or {}),
-        },
-    )
+    facts = {"data": planner.dataset.fingerprint} | {f"--{name}": getattr(settings, name) for name in _DATA_ORDER}
+    record = settings.record(source, trainer, facts | (identity or {}))
     resume = run_to_resume(folder, record)
     progress, steps = Progress.of(resume), settings.steps or _steps_in_one_pass(planner)
     if progress.step >= steps:
@@ -176,10 +186,8 @@ def train(settings: TrainSettings) -> list[Figures]:
     """Fine-tune a model on chats. Returns the lines of metrics.jsonl."""
     required(settings.output, "output")
     with open_session(settings, settings.recompute) as session:
-        planner = settings.planner(read_dataset(settings, session.processor), settings.seed)
-        held_out = settings.eval_data and settings.planner(
-            read_dataset(settings, session.processor, settings.eval_data)
-        )
+        planner = settings.planner(settings.dataset(session.processor), settings.seed)
+        held_out = settings.eval_data and settings.planner(settings.dataset(session.processor, settings.eval_data))
 
         @contextmanager
         def feed(_: Trainer, progress: Progress) -> Iterator[Iterator[Work]]:

@@ -25,6 +25,7 @@ class Completion:
         self.request, self.number, self.sample = request, number, sample
         self.token_ids: list[int] = []
         self.logprobs: list[float] = []
+        self.forced: list[int] = []  # places in `token_ids` that the reasoning budget filled
         self.text = ""
         self.finish_reason: Literal["stop", "length"] | None = None
         self._sampling, self._tokenizer = request.sampling, tokenizer
@@ -32,8 +33,9 @@ class Completion:
         self._random = np.random.default_rng([request.sampling.seed, sample])
         self._decoder = DecodeStream(skip_special_tokens=False)
         self._end_of_thought = tokenizer.encode("</think>")
-        self._is_thinking = tokenizer.decode(request.prompt.token_ids[-8:]).rstrip().endswith("<think>")
-        self._forced: list[int] = []
+        self.opens_in_thought = tokenizer.decode(request.prompt.token_ids[-8:]).rstrip().endswith("<think>")
+        self._is_thinking = self.opens_in_thought
+        self._to_force: list[int] = []
 
     @property
     def settled_text(self) -> str:
@@ -45,8 +47,11 @@ class Completion:
         """This slot's entries of a Draw."""
         sampling = self._sampling
         if self._is_thinking and len(self.token_ids) == sampling.reasoning_budget:
-            self._forced = list(self._end_of_thought)
-        forced = self._forced.pop(0) if self._forced else NO_TOKEN
+            self._to_force = list(self._end_of_thought)
+        forced = NO_TOKEN
+        if self._to_force:
+            forced = self._to_force.pop(0)
+            self.forced.append(len(self.token_ids))
         reported_at = sampling.temperature if sampling.tempered_logprobs and sampling.temperature else 1.0
         top_k = min(sampling.top_k, np.iinfo(np.int32).max)
         return True, sampling.temperature, top_k, sampling.top_p, self._random.random(), forced, reported_at

@@ -18,6 +18,7 @@ from omni_jax.inputs.tokenizer import Tokenizer
 from omni_jax.model.omni import Omni
 from omni_jax.model.state import Weights, weights_of
 
+PREFILL_CHUNK = 4096
 _IDLE = (False, 0.0, 0, 1.0, 0.0, NO_TOKEN, 1.0)
 _DRAW_DTYPES = (np.bool_, np.float32, np.int32, np.float32, np.float32, np.int32, np.float32)
 
@@ -25,7 +26,9 @@ _DRAW_DTYPES = (np.bool_, np.float32, np.int32, np.float32, np.float32, np.int32
 class Engine:
     """Generates on the mesh that is current when it is made. `context` bounds a prompt and its reply together."""
 
-    def __init__(self, model: Omni, tokenizer: Tokenizer, *, slots: int, context: int, prefill_chunk: int) -> None:
+    def __init__(
+        self, model: Omni, tokenizer: Tokenizer, *, slots: int, context: int, prefill_chunk: int = PREFILL_CHUNK
+    ) -> None:
         self.weights: Weights = weights_of(model)  # a trainer may put its live arrays here
         self.slots, self.context = slots, context
         self._tokenizer, self._mesh, self._execution = tokenizer, jax.sharding.get_mesh(), model.execution

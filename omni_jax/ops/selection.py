@@ -20,7 +20,7 @@ from omni_jax.sharding import MeshShape, make_mesh
 log = logging.getLogger(__name__)
 
 _TPU = Kernels(scan="pallas_tpu", attention="splash", experts="mosaic_tpu")
-_HOPPER = Kernels(scan="xla", attention="mosaic_gpu", experts="mosaic_gpu")
+_HOPPER = Kernels(scan="pallas_gpu", attention="mosaic_gpu", experts="mosaic_gpu")
 _HOPPER_NAMES = ("H100", "H200", "H800", "H20")
 _CHECK_TOKENS = 512
 _CHECK_TOLERANCE = 0.03  # of the result's norm: several roundings to bfloat16, far below any real fault
@@ -45,7 +45,8 @@ def _serves(op: str, kernel: Any, config: OmniConfig, dtype: str) -> bool:
     if op == "attention":
         sizes = [language.head_size, *([config.vision.width // config.vision.heads] if config.vision else [])]
         return all(attention.supports(kernel, size, dtype) for size in sizes)
-    widths = (language.width, language.experts.width) if language.experts else None
+    experts = language.experts
+    widths = (experts.latent_width or language.width, experts.width) if experts else None
     return kernel == "xla" or bool(
         widths
         and grouped_matmul.supports(kernel, *widths, dtype)

@@ -1,0 +1,6 @@
+# Adapters on the language model on a v6e-8, at 4,096 tokens a chip.
+model: nvidia/Nemotron-3-Nano-Omni-30B-A3B-Reasoning-BF16
+seq_len: 4096
+batch_size: 8
+lora: {rank: 16}
+learning_rate: 1.0e-4

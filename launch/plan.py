@@ -1,0 +1,26 @@
+"""Size a training job before renting anything: takes train's flags, or rl's, and --hardware."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+
+from launch.command import UnknownSettings, parse, run
+from omni_jax.api.plan import PlanSettings, RlPlanSettings, plan
+from omni_jax.api.results import write_results
+
+
+def main(arguments: Sequence[str]) -> None:
+    jax.config.update("jax_platforms", "cpu")  # leave any accelerator here to its jobs
+    try:
+        settings = parse(PlanSettings, __doc__, arguments)
+    except UnknownSettings:
+        settings = parse(RlPlanSettings, __doc__, arguments)
+    result = plan(settings)
+    print(result)
+    if settings.output:
+        write_results([dataclasses.asdict(result)], settings.output, data=settings.data)
+
+
+if __name__ == "__main__":
+    run(main)

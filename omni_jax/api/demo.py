@@ -1,0 +1,99 @@
+"""The demos: they write their own data and model, then take the ordinary path."""
+
+import dataclasses
+import logging
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+from omni_jax.api.generate import GenerateSettings, generate
+from omni_jax.api.rl import RlSettings, rl
+from omni_jax.api.session import ModelSettings, required
+from omni_jax.api.train import TrainSettings, train
+from omni_jax.demo.media import TASKS
+from omni_jax.demo.model import write_model
+from omni_jax.demo.questions import with_shuffled_media, write_questions, write_rows
+from omni_jax.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_SHOWN = 4
+
+
+def _files_folder(settings: TrainSettings) -> Path:
+    output = required(settings.output, "output")
+    if "://" in output or settings.hosts.detect or settings.hosts.count > 1:
+        raise UserError("The demo runs on one host, in a local --output folder.")
+    return Path(output).expanduser() / "demo"
+
+
+def _on_the_same_devices(settings: ModelSettings, model: str | None) -> dict[str, Any]:
+    return {field.name: getattr(settings, field.name) for field in dataclasses.fields(ModelSettings)} | {"model": model}
+
+
+def _replies(settings: ModelSettings, model: str | None, prompts: str) -> list[str]:
+    asking = GenerateSettings(**_on_the_same_devices(settings, model), data=prompts, temperature=0, max_new_tokens=8)
+    return [row["text"] for row in generate(asking)]
+
+
+def train_demo(settings: TrainSettings) -> dict[str, tuple[float, float]]:
+    """Teach a small model to see and hear. Returns each modality's held-out accuracy, with true and shuffled media."""
+    folder = _files_folder(settings)
+    log.info("Writing pictures, videos, sounds and an untrained model to %s.", folder)
+    lessons = write_questions(folder, "train", TASKS, each=400, seed=0)
+    held_out = write_questions(folder, "test", TASKS, each=64, seed=1)
+    train(
+        dataclasses.replace(
+            settings,
+            model=write_model(folder / "model"),
+            data=write_rows(folder / "train.jsonl", (question.chat() for question in lessons)),
+            eval_data=write_rows(folder / "test.jsonl", (question.chat() for question in held_out)),
+        )
+    )
+
+    asked = held_out + with_shuffled_media(held_out)
+    prompts = write_rows(folder / "prompts.jsonl", (question.prompt() for question in asked))
+    replies = _replies(settings, settings.output, prompts)
+    accuracies = {}
+    for kind, task in TASKS.items():
+        results = [(question, reply) for question, reply in zip(asked, replies, strict=True) if question.kind == kind]
+        print(f"\n{task.question}")
+        for question, reply in results[:_SHOWN]:
+            print(f"  {folder / question.file}: {reply!r} (the truth is {question.answer!r})")
+        right = [question.answer == reply for question, reply in results]
+        accuracies[kind] = (mean(right[: len(right) // 2]), mean(right[len(right) // 2 :]))
+    print("\nHeld-out accuracy, and with the media shuffled (chance is 25%):")
+    for kind, (true, shuffled) in accuracies.items():
+        print(f"  {kind}  {true:4.0%}  {shuffled:4.0%}")
+    return accuracies
+
+
+def rl_demo(settings: RlSettings) -> tuple[float, float]:
+    """Teach a model that only guesses to name colours, by reward alone. Returns its held-out reward before and after."""
+    folder = _files_folder(settings)
+    lessons = write_questions(folder, "train", ["image"], each=512, seed=0)
+    held_out = write_questions(folder, "test", ["image"], each=64, seed=1)
+
+    log.info("First the model learns what an answer looks like, from answers that say nothing about the pictures.")
+    guesser = str(folder / "guesser")
+    guesses = write_rows(folder / "guesses.jsonl", (question.chat() for question in with_shuffled_media(lessons)))
+    devices = _on_the_same_devices(settings, write_model(folder / "model"))
+    train(
+        TrainSettings(**devices, data=guesses, output=guesser, steps=30, seq_len=256, max_buckets=1, learning_rate=3e-3)
+    )
+
+    prompts = write_rows(folder / "prompts.jsonl", (question.prompt() for question in lessons))
+    tests = write_rows(folder / "test.jsonl", (question.prompt() for question in held_out))
+    history = rl(dataclasses.replace(settings, model=guesser, data=prompts, eval_data=tests))
+    before, after = (
+        mean(
+            question.answer == reply for question, reply in zip(held_out, _replies(settings, model, tests), strict=True)
+        )
+        for model in (guesser, settings.output)
+    )
+    rewards = [line["reward"] for line in history]
+    print(
+        f"\nReward in training: {mean(rewards[:3]):.2f} in the first three steps, {mean(rewards[-5:]):.2f} in the last five."
+    )
+    print(f"Reward on held-out pictures: {before:.2f} before, {after:.2f} after.")
+    return before, after

@@ -1,0 +1,149 @@
+"""Size a training job for hardware that is not there."""
+
+import collections
+import dataclasses
+import logging
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+
+from omni_jax.api.rl import RlSettings
+from omni_jax.api.session import choose_execution, required
+from omni_jax.api.train import TrainSettings
+from omni_jax.batch import Batch, Bucket
+from omni_jax.data.buckets import largest_bucket
+from omni_jax.data.collate import batch_shapes
+from omni_jax.hardware import GIB, Hardware, absent_mesh
+from omni_jax.inputs.processor import Processor
+from omni_jax.ops.kernels import Kernels
+from omni_jax.plan.collectives import collectives
+from omni_jax.plan.memory import WORKING, advice, estimated_working_bytes, resident_bytes, sampler_bytes
+from omni_jax.sharding import batch_shardings
+from omni_jax.train.step import train_step
+from omni_jax.train.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+_USABLE_SHARE = 0.95  # the rest goes to the driver and the collectives' library
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanSettings(TrainSettings):
+    hardware: str | None = None
+    """CHIP-COUNT, such as h100-16, a100-8, v5p-128 or v6e-256."""
+    output: str | None = None
+    """A JSON file for the plan."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RlPlanSettings(PlanSettings, RlSettings):
+    """For a job with a reward."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    hardware: str
+    mesh: dict[str, int]
+    method: Literal["compiled", "estimated"]
+    peak_bytes_per_device: int
+    capacity_bytes_per_device: int
+    fits: bool
+    memory: dict[str, int]
+    collective_bytes_per_device: dict[str, int] | None  # a step; known only from a compiler
+    kernels: Kernels
+    buckets: tuple[Bucket, ...]  # the last is the one that was sized
+    advice: list[str]
+
+    def __str__(self) -> str:
+        def table(title: str, sizes: dict[str, int]) -> list[str]:
+            return ["", title, *(f"  {name:<48}{size / GIB:>10.3f} GiB" for name, size in sizes.items())]
+
+        totals = {"peak": self.peak_bytes_per_device, "usable": self.capacity_bytes_per_device}
+        lines = [f"{self.hardware}, mesh {' x '.join(f'{axis} {size}' for axis, size in self.mesh.items())}"]
+        lines += [f"Kernels: {self.kernels}", "Buckets, the largest last:", *(f"  {bucket}" for bucket in self.buckets)]
+        lines += table(f"Memory a device ({self.method})", self.memory | totals)
+        if self.collective_bytes_per_device:
+            lines += table("Sent by a device in a step, at even routing", self.collective_bytes_per_device)
+        verdict = "It fits." if self.fits else "It does not fit. Change one of these:"
+        return "\n".join([*lines, "", verdict, *(f"  {change}" for change in self.advice)])
+
+
+@dataclass(frozen=True)
+class LoweredStep:
+    """The very step that training would run, for its largest bucket."""
+
+    program: jax.stages.Lowered
+    trainer: Trainer
+    batch: Batch
+    resident_bytes: dict[str, int]
+    buckets: tuple[Bucket, ...]
+    mesh: dict[str, int]
+
+
+def lower_step(settings: PlanSettings) -> LoweredStep:
+    name = required(settings.hardware, "hardware")
+    source = settings.source(weights=False)
+    config = source.config
+    if settings.data:
+        buckets = settings.planner(settings.dataset(Processor(source.folder, config)), settings.seed).buckets
+    else:
+        buckets = (largest_bucket(config, settings.limits(config)),)
+    value_names: tuple[str, ...] = ()
+    if isinstance(settings, RlSettings):  # its planner sees only the prompts
+        buckets = (dataclasses.replace(buckets[-1], tokens=settings.limits(config).tokens),)
+        value_names = settings.grpo.value_names
+    with absent_mesh(name, settings.mesh) as mesh:
+        execution = choose_execution(settings, config, settings.recompute)
+        model = source.build(execution, settings.adapters(source))
+        trainer = Trainer.abstract(source, model, mesh, settings.step(), settings.frozen_parts(buckets))
+        shapes = batch_shapes(config, settings.batch_size, buckets[-1])
+        values: Any = dict.fromkeys(value_names, jax.ShapeDtypeStruct(shapes.extent, jnp.float32))
+        shapes = dataclasses.replace(shapes, values=values)
+        batch = jax.tree.map(lambda like, place: like.update(sharding=place), shapes, batch_shardings(shapes, mesh))
+        memory = resident_bytes(trainer, batch)
+        if isinstance(settings, RlSettings):
+            memory |= sampler_bytes(
+                trainer, min(settings.slots, settings.batch_size), buckets[-1].tokens, bool(settings.grpo.kl_weight)
+            )
+        rate = jax.ShapeDtypeStruct((), jnp.float32)
+        with execution.precision():
+            traced = train_step.trace(trainer.definition, trainer.state, trainer.frozen, batch, rate)
+            program = traced.lower(lowering_platforms=(Hardware.named(name).platform,))
+    return LoweredStep(program, trainer, batch, memory, buckets, dict(mesh.shape))
+
+
+def plan(settings: PlanSettings) -> Plan:
+    """Compile the training step for the named GPUs, or lower it for the named TPUs, and report what it needs."""
+    step = lower_step(settings)
+    name = required(settings.hardware, "hardware")
+    hardware, memory, traffic = Hardware.named(name), dict(step.resident_bytes), None
+    if hardware.platform == "cuda":
+        log.info("Compiling for %s. At the released size this takes minutes.", name)
+        compiled = step.program.compile()
+        analysis = compiled.memory_analysis()
+        assert analysis
+        # What XLA allocates, which gaps between buffers make a little more than what is live at once.
+        results = analysis.output_size_in_bytes - analysis.alias_size_in_bytes
+        memory[WORKING] = analysis.temp_size_in_bytes + results
+        sent: dict[str, int] = collections.Counter()
+        for collective in collectives(compiled.as_text() or "", step.mesh):
+            sent[f"{collective.kind} along {', '.join(collective.axes)}"] += round(collective.bytes_sent)
+        traffic = dict(sorted(sent.items()))
+    else:
+        memory[WORKING] = estimated_working_bytes(step.trainer, step.batch)
+    peak, capacity = sum(memory.values()), int(_USABLE_SHARE * hardware.chip.memory_bytes)
+    return Plan(
+        hardware=name,
+        mesh=step.mesh,
+        method="estimated" if traffic is None else "compiled",
+        peak_bytes_per_device=peak,
+        capacity_bytes_per_device=capacity,
+        fits=peak <= capacity,
+        memory=memory,
+        collective_bytes_per_device=traffic,
+        kernels=step.trainer.frozen.execution.kernels,
+        buckets=step.buckets,
+        advice=advice(memory, capacity, step.trainer, step.batch),
+    )

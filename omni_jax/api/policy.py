@@ -1,0 +1,94 @@
+"""The model and its optimiser, for other people's reinforcement-learning loops."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+
+from omni_jax.api.session import open_session, required
+from omni_jax.api.train import TrainSettings
+from omni_jax.batch import Batch, Bucket
+from omni_jax.errors import UserError
+from omni_jax.generate.completion import Completion, Request
+from omni_jax.generate.engine import Engine
+from omni_jax.inputs.chat import Chat
+from omni_jax.inputs.example import Example
+from omni_jax.model.state import weights_of
+from omni_jax.rl.admission import admit
+from omni_jax.rl.trajectories import Trajectory, make_batch
+from omni_jax.sharding import batch_shardings
+from omni_jax.train.checkpoints import Checkpoints, Progress, run_to_resume
+from omni_jax.train.step import Loss, cross_entropy, score_step
+from omni_jax.train.trainer import Trainer
+from omni_jax.weights.source import absolute_path
+
+
+class Policy:
+    """`loss(logprobs, batch)` returns {"loss": a sum over tokens, ...}; a step divides by the batch's supervised tokens.
+
+    Router biases stay fixed. With `settings.output`, `save` writes there and a new Policy resumes from there.
+    """
+
+    def __init__(self, settings: TrainSettings, loss: Loss = cross_entropy, temperature: float = 1.0) -> None:
+        self.settings = settings
+        self._engine: Engine | None = None
+        step = dataclasses.replace(settings.step(), loss=loss, temperature=temperature, router_bias_rate=0.0)
+        with open_session(settings, settings.recompute) as self.session:
+            source = self.session.source
+            model = source.build(self.session.execution, settings.adapters(source))
+            trainer = Trainer.abstract(source, model, self.session.mesh, step, settings.freeze)
+            self._record = settings.record(source, trainer, {})
+            resume = run_to_resume(absolute_path(settings.output), self._record) if settings.output else None
+            self.steps = Progress.of(resume).step
+            self.trainer = trainer.loaded(source, settings.seed, resume)
+
+    def prepare(self, chat: Chat, *, generation_prompt: bool = True) -> Example:
+        """Token ids and the media layout, within `settings.seq_len`."""
+        limits = self.settings.limits(self.session.config, for_prompts=generation_prompt)
+        return self.session.processor.prepare(chat, limits, generation_prompt=generation_prompt)
+
+    def sample(self, requests: Sequence[Request]) -> list[Completion]:
+        """From the live weights. A prompt and its reply together get `settings.seq_len` tokens."""
+        if self._engine is None:
+            context = self.settings.limits(self.session.config).tokens
+            with self.session.active():
+                tokenizer, slots = self.session.processor.tokenizer, self.settings.batch_size
+                self._engine = Engine(self.trainer.model, tokenizer, slots=slots, context=context)
+        self._engine.weights = weights_of(self.trainer.model)
+        return list(self._engine.complete(requests))
+
+    def batch(self, rows: Sequence[Sequence[Trajectory]], bucket: Bucket | None = None) -> Batch:
+        """A global batch on the host. A fixed `bucket` avoids new compiles."""
+        return make_batch(rows, self.session.config, bucket)
+
+    def shardings(self, batch: Batch) -> Batch:
+        """Where a producer should put each array, for it not to move again."""
+        with self.session.active():
+            return batch_shardings(batch, self.session.mesh)
+
+    def logprobs(self, batch: Batch) -> jax.Array:
+        """[rows, time]: of `batch.targets` under the loss mask, and 0 elsewhere."""
+        with self.session.active():
+            return score_step(self.trainer.model, self._admit(batch), self.trainer.definition.temperature).logprobs
+
+    def step(self, batch: Batch, learning_rate: float) -> dict[str, float]:
+        with self.session.active():
+            if len(batch.token_ids) % self.settings.accumulation:
+                raise UserError(
+                    f"accumulation {self.settings.accumulation} does not divide {len(batch.token_ids)} rows."
+                )
+            figures = self.trainer.step(self._admit(batch), learning_rate)
+        self.steps += 1
+        return figures
+
+    def save(self) -> None:
+        """As a run's folder, which every command takes as its model."""
+        folder = absolute_path(required(self.settings.output, "output"))
+        with (
+            self.session.active(),
+            Checkpoints(folder, self._record, self.trainer, self.settings.keep_checkpoints) as saver,
+        ):
+            saver.save(Progress(self.steps))
+
+    def _admit(self, batch: Batch) -> Batch:
+        return admit(batch, self.session.config, self.session.mesh)

@@ -1,0 +1,96 @@
+"""GRPO on prompts with images, video and audio."""
+
+import dataclasses
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+
+from omni_jax.api.datasets import read_dataset
+from omni_jax.api.generate import SamplingSettings
+from omni_jax.api.session import open_session, required
+from omni_jax.api.train import TrainSettings, run_training
+from omni_jax.data.dataset import Dataset
+from omni_jax.data.plans import Planner
+from omni_jax.errors import UserError, require_positive
+from omni_jax.inputs.processor import Processor
+from omni_jax.model.state import with_weights
+from omni_jax.rl.grpo import Grpo
+from omni_jax.rl.rewards import load_reward
+from omni_jax.rl.rollouts import Rollouts
+from omni_jax.train.checkpoints import Progress
+from omni_jax.train.loop import Figures, Work
+from omni_jax.train.step import Step
+from omni_jax.train.trainer import Trainer
+
+
+@dataclass(frozen=True, kw_only=True)
+class RlSettings(SamplingSettings, TrainSettings):
+    reward: str | None = None
+    """exact_match, multiple_choice, number, or MODULE:FUNCTION taking (reply, row)."""
+    grpo: Grpo = field(default_factory=Grpo)
+    batch_size: int = 64
+    """Replies a step, one a row."""
+    slots: int = 64
+    """The most replies in progress at once."""
+    max_new_tokens: int | None = 512
+    """Prompts are fitted into what this leaves of seq_len."""
+    temperature: float | None = 1.0
+    """Sampler and trainer both take log-probabilities at this temperature."""
+    top_k: int | None = 0
+    top_p: float | None = 1.0
+    learning_rate: float | None = 1e-6
+    router_bias_rate: float = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_positive(self, "temperature", "slots", "max_new_tokens")
+        if self.batch_size % self.grpo.group_size:
+            raise UserError(f"--grpo.group_size {self.grpo.group_size} does not divide --batch_size {self.batch_size}.")
+        if required(self.max_new_tokens, "max_new_tokens") >= required(self.seq_len, "seq_len"):
+            raise UserError(f"--max_new_tokens {self.max_new_tokens} leaves a prompt none of --seq_len {self.seq_len}.")
+
+    def step(self) -> Step:
+        return dataclasses.replace(
+            super().step(), loss=self.grpo, temperature=required(self.temperature, "temperature")
+        )
+
+    def _for_prompts(self) -> TrainSettings:
+        assert self.seq_len and self.max_new_tokens
+        shared = {field.name: getattr(self, field.name) for field in dataclasses.fields(TrainSettings)}
+        rows = {"batch_size": self.batch_size // self.grpo.group_size, "packing": False, "accumulation": 1}
+        return TrainSettings(**shared | rows | {"seq_len": self.seq_len - self.max_new_tokens})
+
+    def dataset(self, processor: Processor, data: str | None = None) -> Dataset:
+        return read_dataset(self._for_prompts(), processor, data, need_targets=False, generation_prompt=True)
+
+    def planner(self, dataset: Dataset, seed: int | None = None) -> Planner:
+        """Of prompts. Their one bucket sizes the towers; the replies set the tokens."""
+        return dataclasses.replace(self._for_prompts(), max_buckets=1).planner(dataset, seed)
+
+
+def rl(settings: RlSettings) -> list[Figures]:
+    """Raise a reward with GRPO. Returns the lines of metrics.jsonl."""
+    required(settings.output, "output")
+    reward = load_reward(required(settings.reward, "reward"))
+    with open_session(settings, settings.recompute, thinking=settings.thinking) as session:
+        planner = settings.planner(settings.dataset(session.processor), settings.seed)
+        held_out = settings.dataset(session.processor, settings.eval_data) if settings.eval_data else None
+        sampling = dataclasses.replace(settings.sampling(session, settings.seed), tempered_logprobs=True)
+        longest = max(int(dataset.footprints[:, 0].max()) for dataset in (planner.dataset, held_out) if dataset)
+        started: list[Rollouts] = []
+
+        def feed(trainer: Trainer, progress: Progress) -> AbstractContextManager[Iterator[Work]]:
+            reference = None
+            if settings.grpo.kl_weight:  # it shares the frozen weights
+                targets = session.source.targets(trainer.model, session.mesh)
+                start = session.source.read({path: targets[path] for path in trainer.changing}, settings.seed)
+                reference = with_weights(trainer.frozen, start)
+            engine = settings.engine(
+                session, trainer.model, slots=min(settings.slots, settings.batch_size), longest_prompt=longest
+            )
+            started.append(Rollouts(trainer, engine, sampling, reward, settings.grpo, reference))
+            return nullcontext(started[0].work(planner, progress))
+
+        evaluator = (lambda _: started[0].evaluate(held_out)) if held_out else None
+        identity = {"--grpo.group_size": settings.grpo.group_size, "--max_new_tokens": settings.max_new_tokens}
+        return run_training(settings, session, settings.step(), planner, feed, evaluator, identity)

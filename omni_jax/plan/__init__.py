@@ -1,0 +1,1 @@
+"""What a training step will need, from the compiler and without the hardware."""

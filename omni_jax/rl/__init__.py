@@ -1,0 +1,1 @@
+"""Reinforcement learning on the one batch path: trajectories, rewards and GRPO."""
