@@ -21,6 +21,13 @@ _LAYER_LETTERS = {
 }
 # The released vision_config names its ViT instead of stating (width, depth, heads).
 _VIT_SIZES = {"vit_huge_patch16_224": (1280, 32, 16), "vit_large_patch16_224": (1024, 24, 16)}
+_OLD_SPELLINGS = {
+    "mamba_n_groups": "n_groups",
+    "mamba_d_conv": "conv_kernel",
+    "mamba_dt_limit": "time_step_limit",
+    "mamba_conv_bias": "use_conv_bias",
+    "mamba_chunk_size": "chunk_size",
+}
 _CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
 _CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
 
@@ -30,6 +37,14 @@ def _require(raw: Json, **supported: object) -> None:
     for key, value in supported.items():
         if raw.get(key, value) != value:
             raise UserError(f"config.json sets {key} to {raw[key]!r}; only {value!r} is supported.")
+
+
+def _pattern(raw: Json, prefix: str = "") -> str:
+    """From a string of letters or a list of names."""
+    kinds = raw.get(f"{prefix}hybrid_override_pattern") or raw[f"{prefix}layers_block_type"]
+    if unknown := set(kinds) - {*_LAYER_LETTERS, *_LAYER_LETTERS.values()}:
+        raise UserError(f"config.json has layers of the kinds {sorted(unknown)}; the known ones are M, *, E and -.")
+    return "".join(_LAYER_LETTERS.get(kind, kind) for kind in kinds)
 
 
 @dataclass(frozen=True)
@@ -68,6 +83,7 @@ class ExpertsConfig:
     shared_width: int
     scale: float
     normalize: bool
+    latent_width: int | None = None  # of what the routed experts read and write, if not the model's own
 
     @classmethod
     def from_json(cls, raw: Json) -> Self:
@@ -79,6 +95,7 @@ class ExpertsConfig:
             shared_width=raw["moe_shared_expert_intermediate_size"],
             scale=raw.get("routed_scaling_factor", 1.0),
             normalize=raw.get("norm_topk_prob", True),
+            latent_width=raw.get("moe_latent_size"),
         )
 
 
@@ -95,16 +112,18 @@ class LanguageConfig:
     dense_width: int | None
     mamba: MambaConfig
     experts: ExpertsConfig | None
+    mtp_pattern: str = ""  # the layers of the multi-token prediction head, if there is one
 
     @classmethod
     def from_json(cls, raw: Json) -> Self:
+        _require(raw, model_type="nemotron_h", block_configs=None, sliding_window=None)
         _require(raw, mlp_hidden_act="relu2", mamba_hidden_act="silu", tie_word_embeddings=False)
         _require(raw, use_bias=False, mlp_bias=False, attention_bias=False)
-        pattern = raw.get("hybrid_override_pattern") or "".join(
-            _LAYER_LETTERS.get(kind, "?") for kind in raw["layers_block_type"]
-        )
-        if set(pattern) - set(_LAYER_LETTERS.values()):
-            raise UserError(f"config.json has the layer pattern {pattern!r}; the known layers are M, *, E and -.")
+        raw = raw | {new: raw[old] for old, new in _OLD_SPELLINGS.items() if old in raw}
+        pattern, mtp_pattern = _pattern(raw), ""
+        if raw.get("num_nextn_predict_layers"):
+            mtp_pattern = _pattern(raw | {"mtp_layers_block_type": raw.get("mtp_layers_block_type") or "*E"}, "mtp_")
+        head_size = raw.get("head_dim", raw.get("attention_head_dim", 128))
         return cls(
             pattern=pattern,
             width=raw["hidden_size"],
@@ -113,11 +132,40 @@ class LanguageConfig:
             norm_eps=raw.get("layer_norm_epsilon", 1e-5),
             query_heads=raw["num_attention_heads"],
             kv_heads=raw["num_key_value_heads"],
-            head_size=raw.get("head_dim") or raw["hidden_size"] // raw["num_attention_heads"],
-            dense_width=raw["intermediate_size"] if DENSE in pattern else None,
+            head_size=head_size or raw["hidden_size"] // raw["num_attention_heads"],
+            dense_width=raw["intermediate_size"] if DENSE in pattern + mtp_pattern else None,
             mamba=MambaConfig.from_json(raw),
-            experts=ExpertsConfig.from_json(raw) if EXPERTS in pattern else None,
+            experts=ExpertsConfig.from_json(raw) if EXPERTS in pattern + mtp_pattern else None,
+            mtp_pattern=mtp_pattern,
         )
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """Nano V2 VL cuts images into equal squares, where later models resize them to a grid of any shape."""
+
+    side: int  # in patches
+    most: int  # for an image, not counting the thumbnail
+    thumbnail: bool
+
+    @classmethod
+    def from_json(cls, pixels: Json) -> Self | None:
+        """Early Omni checkpoints share that model's name and its keys for tiles, so only their other keys tell."""
+        side = pixels.get("force_image_size")
+        if not side or "min_num_patches" in pixels or "max_num_patches" in pixels:
+            return None
+        if "max_num_tiles" not in pixels and pixels.get("video_temporal_patch_size"):
+            return None
+        return cls(side // pixels["patch_size"], pixels.get("max_num_tiles", 12), pixels.get("use_thumbnail", True))
+
+
+def _prefix_tokens(raw: Json) -> int:
+    """RADIO has a class token for each teacher, and registers up to the next multiple."""
+    args = raw.get("args") or {}
+    if "num_registers" in raw or not (multiple := args.get("register_multiple")):
+        return raw.get("num_cls_tokens", 3) + raw.get("num_registers", 7)
+    classes = len({teacher["name"] for teacher in args["teachers"]}) if args.get("cls_token_per_teacher") else 1
+    return (classes // multiple + 1) * multiple
 
 
 @dataclass(frozen=True)
@@ -138,16 +186,23 @@ class VisionConfig:
     processor_context: int  # max_model_len, which also caps an image's patches
     video_patches: int  # a frame
     video_keeps_aspect: bool
-    tubelet_frames: int
+    tubelet_frames: int  # with 1, there is no video embedder
+    final_norm: bool = False
+    tiling: Tiling | None = None
 
     @classmethod
-    def from_json(cls, wrapper: Json, preprocessor: Json) -> Self:
+    def from_json(cls, wrapper: Json, preprocessor: Json, *, final_norm: bool = False) -> Self:
         raw = wrapper["vision_config"]
-        _require(wrapper, downsample_ratio=0.5)
-        _require(raw, use_swiglu_ffn=False, hidden_act="gelu", qkv_bias=True)
-        sizes = _VIT_SIZES[raw.get("args", {}).get("model", "vit_huge_patch16_224")]
+        _require(wrapper, downsample_ratio=0.5, ps_version="v2")
+        _require(raw, use_swiglu_ffn=False, hidden_act="gelu", qkv_bias=True, layerscale_value=1.0)
+        args = raw.get("args") or {}
+        sizes = _VIT_SIZES[args.get("model", "vit_huge_patch16_224")]
         width = raw.get("hidden_size", sizes[0])
-        pixels = wrapper | raw | preprocessor
+        limits = {key: args[key] for key in ("min_num_patches", "max_num_patches") if key in args}
+        pixels = wrapper | limits | raw | preprocessor
+        if tiling := Tiling.from_json(pixels):
+            pixels |= dict.fromkeys(("min_num_patches", "max_num_patches", "video_target_num_patches"), tiling.side**2)
+            pixels["video_maintain_aspect_ratio"] = False
         return cls(
             width=width,
             depth=raw.get("num_hidden_layers", sizes[1]),
@@ -156,7 +211,7 @@ class VisionConfig:
             norm_eps=raw.get("layer_norm_eps", 1e-6),
             projector_width=wrapper["projector_hidden_size"],
             patch_size=raw["patch_size"],
-            prefix_tokens=raw.get("num_cls_tokens", 3) + raw.get("num_registers", 7),
+            prefix_tokens=_prefix_tokens(raw),
             table_side=raw.get("max_img_size", raw.get("max_resolution", 2048)) // raw["patch_size"],
             pixel_mean=tuple(pixels.get("image_mean") or pixels.get("norm_mean") or _CLIP_MEAN),
             pixel_std=tuple(pixels.get("image_std") or pixels.get("norm_std") or _CLIP_STD),
@@ -165,7 +220,9 @@ class VisionConfig:
             processor_context=pixels.get("max_model_len", 16384),
             video_patches=pixels.get("video_target_num_patches", 1024),
             video_keeps_aspect=pixels.get("video_maintain_aspect_ratio", True),
-            tubelet_frames=pixels.get("video_temporal_patch_size") or 2,
+            tubelet_frames=pixels.get("video_temporal_patch_size") or (1 if tiling else 2),
+            final_norm=final_norm,
+            tiling=tiling,
         )
 
     @property
@@ -228,26 +285,42 @@ class OmniConfig:
 
     @classmethod
     def from_json(cls, raw: Json, preprocessor: Json) -> Self:
-        if "quantization_config" in raw:
+        text = raw.get("text_config") or raw.get("llm_config") or raw
+        if raw.get("quantization_config") or text.get("quantization_config"):
             raise UserError("This checkpoint is quantised (config.json has quantization_config). Use the BF16 release.")
-        audio = raw.get("sound_config") or raw.get("audio_config")
+        language, audio = LanguageConfig.from_json(text), raw.get("sound_config") or raw.get("audio_config")
+        # Megatron gives the ViT a final norm whenever the language model has a multi-token prediction head.
+        final_norm = bool(language.mtp_pattern)
         return cls(
-            language=LanguageConfig.from_json(raw.get("text_config") or raw["llm_config"]),
-            vision=VisionConfig.from_json(raw, preprocessor) if raw.get("vision_config") else None,
+            language=language,
+            vision=VisionConfig.from_json(raw, preprocessor, final_norm=final_norm)
+            if raw.get("vision_config")
+            else None,
             audio=AudioConfig.from_json(audio) if audio else None,
         )
 
     @classmethod
     def from_folder(cls, folder: Path) -> Self:
-        preprocessor = folder / "preprocessor_config.json"
         raw = read_json(folder / "config.json")
+        if (folder / "hf_quant_config.json").exists():
+            raise UserError(f"{folder} is quantised (it has hf_quant_config.json). Use the BF16 release.")
         try:
-            return cls.from_json(raw, read_json(preprocessor) if preprocessor.exists() else {})
+            return cls.from_json(raw, _preprocessor_settings(folder))
         except KeyError as key:
             raise UserError(
                 f"{folder / 'config.json'} (model_type {raw.get('model_type')!r}) lacks {key}: "
                 "it does not describe a supported Nemotron model."
             ) from None
+
+
+def _preprocessor_settings(folder: Path) -> Json:
+    """transformers saves a whole processor as one file, and its parts as one each."""
+    whole, image, video = (
+        read_json(path) if (path := folder / f"{name}_config.json").exists() else {}
+        for name in ("processor", "preprocessor", "video_preprocessor")
+    )
+    settings = video | whole.get("video_processor", {}) | image | whole.get("image_processor", {})
+    return {key: value for key, value in settings.items() if value is not None}
 
 
 def read_json(path: Path) -> Json:

@@ -54,10 +54,11 @@ def row_room(config: OmniConfig, limits: Limits) -> Bucket:
     """`limits`, with the towers bound also by what so many tokens could bring."""
     patches = audio_frames = 0
     if vision := config.vision:
-        # Small items take the most slots a token: each has its prefix, against two delimiters.
+        # Small items take the most slots a token: each has its prefix, against two delimiters that tiles lack.
         smallest = max(1, min(vision.min_patches, vision.video_patches) // (4 * PATCHES_PER_TOKEN))
-        spare = max(0, round_up(vision.prefix_tokens, PATCHES_PER_TOKEN) - 2 * PATCHES_PER_TOKEN)
-        patches = PATCHES_PER_TOKEN * limits.tokens + spare * (limits.tokens // (smallest + 2))
+        delimiters = 0 if vision.tiling else 2
+        spare = max(0, round_up(vision.prefix_tokens, PATCHES_PER_TOKEN) - delimiters * PATCHES_PER_TOKEN)
+        patches = PATCHES_PER_TOKEN * limits.tokens + spare * (limits.tokens // (smallest + delimiters))
         patches = math.ceil(patches / (1 - config.video_pruning))
     if config.audio:
         audio_frames = _with_lane_waste(FRAMES_PER_TOKEN * limits.tokens)

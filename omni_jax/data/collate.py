@@ -169,7 +169,7 @@ def _lay_out_patches(seated: Seated, shapes: Patches, config: OmniConfig) -> Pat
 
 
 def _lay_out_pruning(placed: list[tuple[int, Span, int]], shapes: Pruning, output_index: np.ndarray) -> Pruning:
-    """`placed` has each picture's row, its span in that row, and its first output. Pruned placeholders are repointed."""
+    """`placed` has each picture's row, its span in that row, and its first output. Pruned placeholders are moved."""
     earlier, closing = _filled(shapes.earlier, NO_MEDIA), _filled(shapes.closing)
     video = _filled(shapes.video) + np.arange(shapes.video.shape[1], dtype=np.int32)
     ranked_from = taken = 0

@@ -12,8 +12,7 @@ from omni_jax.config import OmniConfig
 from omni_jax.errors import UserError
 from omni_jax.inputs.audio import read_clips
 from omni_jax.inputs.example import Clip, Item, Still, Tubelet
-from omni_jax.inputs.image import read_image
-from omni_jax.inputs.pixels import to_patches
+from omni_jax.inputs.tiles import read_stills
 from omni_jax.inputs.video import read_tubelets
 
 type Slices = tuple[slice, ...]
@@ -101,8 +100,8 @@ class LazyArray:
 def _read(items: Sequence[Any], config: OmniConfig) -> list[Float[np.ndarray, "length values"]]:
     """Decode items of one kind that share a source and a grid."""
     match items[0]:
-        case Still(source, grid) if config.vision:
-            return [to_patches(read_image(source), grid, config.vision)]
+        case Still() if config.vision:
+            return read_stills(items, config.vision)
         case Tubelet() if config.vision:
             return read_tubelets(items, config.vision)
         case Clip() if config.audio:

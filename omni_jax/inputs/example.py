@@ -32,11 +32,20 @@ class Frame(NamedTuple):
     keyframe: int | None  # where to seek for it; None means decoding from the start
 
 
+class Tile(NamedTuple):
+    """One of the equal parts of a picture. By default the whole of it."""
+
+    rows: int = 1
+    columns: int = 1
+    place: int = 0  # row by row
+
+
 @dataclass(frozen=True)
 class Still:
     source: Source = field(repr=False)
     grid: Grid
     prefix_tokens: int  # that the vision tower puts before the patches
+    tile: Tile = field(default=Tile())
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,10 @@ from omni_jax.errors import UserError
 from omni_jax.inputs.adjust import Attachment, adjust
 from omni_jax.inputs.audio import audio_clips, same_sound
 from omni_jax.inputs.chat import AUDIO, IMAGE, VIDEO, Chat, Media
-from omni_jax.inputs.example import Clip, Example, Item, Limits, Span, Still, count_tokens, measure
+from omni_jax.inputs.example import Example, Item, Limits, Span, Still, count_tokens, measure
 from omni_jax.inputs.image import image_grid, image_size
 from omni_jax.inputs.template import MEDIA_TAGS, ChatTemplate
+from omni_jax.inputs.tiles import TiledImage
 from omni_jax.inputs.tokenizer import Tokenizer, live_pattern
 from omni_jax.inputs.video import Video, sample_video
 
@@ -77,6 +78,8 @@ class Processor:
 
     def _inspect(self, media: Media, images: int) -> Attachment:
         vision = self.config.vision
+        if media.kind == IMAGE and vision and vision.tiling:
+            return TiledImage(media.source, *image_size(media.source), vision.tiling.most)
         if media.kind == IMAGE and vision:
             return Still(media.source, image_grid(*image_size(media.source), vision, images), vision.prefix_tokens)
         if media.kind == VIDEO and vision:
@@ -97,25 +100,26 @@ class Processor:
 
     def _outline(self, texts: Sequence[str], media: Sequence[Attachment]) -> tuple[str, list[Item]]:
         """The whole text with a single placeholder for each item, and those items."""
-        pieces, items = [texts[0]], list[Item]()
+        pieces, items, vision = [texts[0]], list[Item](), self.config.vision
 
-        def add_sound(clips: Sequence[Clip]) -> None:
-            opening, placeholder, closing = _SOUND
-            pieces.append(opening + placeholder * len(clips) + closing if clips else "")
-            items.extend(clips)
+        def block(tags: tuple[str, str, str], members: Sequence[Item]) -> str:
+            opening, placeholder, closing = tags
+            items.extend(members)
+            return opening + placeholder * len(members) + closing if members else ""
 
         for attachment, following in zip(media, texts[1:], strict=True):
             if isinstance(attachment, Still):
-                pieces += _PICTURE
-                items.append(attachment)
+                pieces.append(block(_PICTURE, [attachment]))
+            elif isinstance(attachment, TiledImage):
+                assert vision
+                pieces.append(block(_PICTURE, attachment.tiles(vision)))
             elif isinstance(attachment, Video):
-                assert self.config.vision
-                labels, tubelets = zip(*attachment.tubelets(self.config.vision, self.config.video_pruning), strict=True)
-                pieces.append("\n".join(label + "".join(_PICTURE) for label in labels))
-                items += tubelets
-                add_sound(attachment.sound)
+                assert vision
+                tubelets = attachment.tubelets(vision, self.config.video_pruning)
+                lines = "\n".join(label + block(_PICTURE, [tubelet]) for label, tubelet in tubelets)
+                pieces += [f"This is a video:\n{lines}\n" if vision.tiling else lines, block(_SOUND, attachment.sound)]
             else:
-                add_sound(attachment)
+                pieces.append(block(_SOUND, attachment))
             pieces.append(following)
         return "".join(pieces), items
 

@@ -11,7 +11,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from omni_jax.config import Json, read_json
 from omni_jax.errors import UserError
 from omni_jax.inputs.chat import AUDIO, IMAGE, VIDEO, Chat
-from omni_jax.inputs.tokenizer import Tokenizer
+from omni_jax.inputs.tokenizer import Tokenizer, live_pattern
 
 MEDIA_TAGS = {IMAGE: "<image>", VIDEO: "<video>", AUDIO: "<so_embedding>"}
 _ASSISTANT_TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>")
@@ -34,20 +34,28 @@ class ChatTemplate:
 
     def _learn_turn_markers(self, folder: Path) -> None:
         """Ask the template how a reply opens and ends. It has no markers of its own for that."""
-        question, answer = {"role": "user", "content": "?"}, {"role": "assistant", "content": "\N{SNOWMAN}"}
+        question, answer = {"role": "user", "content": "\N{COMET}"}, {"role": "assistant", "content": "\N{SNOWMAN}"}
+        control = live_pattern(self._tokenizer.controls)
         prompts = []
         for thinking in (True, False):
             bare, prompted = (self._apply([question], add, {"enable_thinking": thinking}) for add in (False, True))
-            prompts.append(prompted.removeprefix(bare))
+            # Nemotron-H's templates open a reply after every question, asked or not.
+            unasked = control.split(prompted.partition(question["content"])[2], maxsplit=1)[1:]
+            prompts.append(prompted.removeprefix(bare) or "".join(unasked))
         self._prompts = [self._tokenizer.encode(prompt) for prompt in prompts]
         # Trailing white space could merge with the reply's first token.
         self._header = self._tokenizer.encode(prompts[0].partition("<think>")[0].rstrip())
         controls = set(self._tokenizer.controls.values())
-        closing = self._apply([question, answer], False, {}).partition(answer["content"])[2]
-        ends = [id_ for id_ in self._tokenizer.encode(closing) if id_ in controls]
-        if not (ends and self._header and self._header[0] in controls):
+        at_end, before_next = (
+            self._apply([question, answer, *more], False, {}).partition(answer["content"])[2]
+            for more in ([], [question])
+        )
+        end = control.search(at_end) or control.search(before_next)
+        if not (end and self._header and self._header[0] in controls):
             raise UserError(f"The chat template in {folder} does not open and end a reply with control tokens.")
-        self.end_of_turn = ends[0]
+        self.end_of_turn = self._tokenizer.controls[end[0]]
+        # There a reply ends only where the next turn opens. Left open, the last would never teach the model to stop.
+        self._missing_end = end.string[: end.end()].removeprefix(at_end) if not control.search(at_end) else ""
 
     def _apply(self, messages: Sequence[Json], generation_prompt: bool, variables: Json) -> str:
         try:
@@ -64,7 +72,8 @@ class ChatTemplate:
     def render(self, chat: Chat, generation_prompt: bool) -> str:
         """The chat's text, with one live tag for each media item and with users' control strings escaped."""
         variables = self._escape(chat.chat_template_kwargs | ({"tools": chat.tools} if chat.tools else {}))
-        return self._apply([self._escape_message(message) for message in chat.messages], generation_prompt, variables)
+        text = self._apply([self._escape_message(message) for message in chat.messages], generation_prompt, variables)
+        return text + self._missing_end if chat.messages[-1]["role"] == "assistant" and not generation_prompt else text
 
     def _escape_message(self, message: Json) -> Json:
         content, kept = message["content"], list(_ASSISTANT_TAGS) if message["role"] == "assistant" else []

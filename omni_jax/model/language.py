@@ -1,5 +1,6 @@
 """Nemotron-H: a stack of layers with one mixer each."""
 
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -52,6 +53,22 @@ class Layer(nnx.Module):
         return x + mixed, memory, balance
 
 
+def run_layers(
+    layers: Iterable[Layer],
+    execution: Execution,
+    x: Float[Array, "rows time width"],
+    segment_ids: Int[Array, "rows time"],
+) -> tuple[Float[Array, "rows time width"], dict[int, Balance]]:
+    """Also each expert layer's balance, by its index."""
+    apply = execution.recomputed(Layer.__call__)
+    balances = {}
+    for index, layer in enumerate(layers):
+        x, _, balance = apply(layer, x, segment_ids)
+        if balance is not None:
+            balances[index] = balance
+    return x, balances
+
+
 def _logits(
     head: Float[Array, "vocabulary width"], hidden: Float[Array, "... width"], temperature: float = 1.0
 ) -> Float[Array, "... vocabulary"]:
@@ -73,12 +90,7 @@ class LanguageModel(nnx.Module):
         self, x: Float[Array, "rows time width"], segment_ids: Int[Array, "rows time"]
     ) -> tuple[Float[Array, "rows time width"], dict[int, Balance]]:
         """The final hidden states, and each expert layer's balance by its index."""
-        apply = self.execution.recomputed(Layer.__call__)
-        balances = {}
-        for index, layer in enumerate(self.layers):
-            x, _, balance = apply(layer, x, segment_ids)
-            if balance is not None:
-                balances[index] = balance
+        x, balances = run_layers(self.layers, self.execution, x, segment_ids)
         return self.norm_f(x), balances
 
     def extend(

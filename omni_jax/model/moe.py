@@ -9,7 +9,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
 from omni_jax.config import ExpertsConfig
-from omni_jax.model.layers import Adapter, Execution, Mlp, buffer, gathered, parameter, relu_squared
+from omni_jax.model.layers import Adapter, Execution, Linear, Mlp, buffer, gathered, parameter, relu_squared
 from omni_jax.ops.experts import routed_experts
 from omni_jax.ops.gather import document_sums
 from omni_jax.ops.grouped_matmul import grouped_matmul
@@ -96,11 +96,18 @@ class Experts(nnx.Module):
 class MixtureOfExperts(nnx.Module):
     def __init__(self, width: int, config: ExpertsConfig, execution: Execution) -> None:
         self.gate = Router(width, config)
-        self.experts = Experts(width, config, execution.kernels.experts)
+        latent = config.latent_width
+        self.fc1_latent_proj = Linear(width, latent) if latent else nnx.data(None)
+        self.experts = Experts(latent or width, config, execution.kernels.experts)
+        self.fc2_latent_proj = Linear(latent, width) if latent else nnx.data(None)
         self.shared_experts = Mlp(width, config.shared_width, width)
 
     def __call__(
         self, x: Float[Array, "rows time width"], segment_ids: Int[Array, "rows time"]
     ) -> tuple[Float[Array, "rows time width"], Balance]:
         chosen, gates, balance = self.gate(x, segment_ids)
-        return routed_experts(self.experts, x, chosen, gates) + self.shared_experts(x), balance
+        if self.fc1_latent_proj is None or self.fc2_latent_proj is None:
+            routed = routed_experts(self.experts, x, chosen, gates)
+        else:
+            routed = self.fc2_latent_proj(routed_experts(self.experts, self.fc1_latent_proj(x), chosen, gates))
+        return routed + self.shared_experts(x), balance

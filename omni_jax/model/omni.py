@@ -12,6 +12,7 @@ from omni_jax.model.audio import AudioTower
 from omni_jax.model.language import LanguageModel
 from omni_jax.model.layers import Execution, Mlp, RMSNorm
 from omni_jax.model.moe import Balance
+from omni_jax.model.mtp import Lookahead, MultiTokenPrediction
 from omni_jax.model.vision import VisionTower
 from omni_jax.ops.gather import take_in_row
 from omni_jax.ops.pruning import prune_videos
@@ -23,6 +24,7 @@ class Forward(NamedTuple):
     logprobs: Float[Array, "rows time"]  # of the targets; 0 outside the loss mask
     wrong: Bool[Array, "rows time"]  # in the mask, and not the likeliest token
     balances: dict[int, Balance]  # by layer
+    lookahead: Lookahead | None = None  # only if asked for
 
 
 class Projector(nnx.Module):
@@ -49,6 +51,8 @@ class Omni(nnx.Module):
         self.config, self.execution = config, execution
         width = config.language.width
         self.language = LanguageModel(config.language, execution)
+        if config.language.mtp_pattern:
+            self.mtp = MultiTokenPrediction(config.language, execution)
         if vision := config.vision:
             self.vision = VisionTower(vision, execution)
             self.vision_projector = Projector(PATCHES_PER_TOKEN * vision.width, vision.projector_width, width)
@@ -78,8 +82,9 @@ class Omni(nnx.Module):
             x = _insert(x, self.hear(batch.sounds), batch.sounds.output_index)
         return x, batch
 
-    def __call__(self, batch: Batch, temperature: float = 1.0) -> Forward:
+    def __call__(self, batch: Batch, temperature: float = 1.0, *, mtp: bool = False) -> Forward:
         x, batch = self.embed(batch)
         hidden, balances = self.language(x, batch.segment_ids)
         logprobs, wrong = self.language.predict(hidden, batch.targets, batch.loss_mask, temperature)
-        return Forward(batch.targets, logprobs, wrong, balances)
+        lookahead = self.mtp(self.language, hidden, batch) if mtp else None
+        return Forward(batch.targets, logprobs, wrong, balances, lookahead)

@@ -33,7 +33,8 @@ class PatchEmbedder(nnx.Module):
     def __init__(self, config: VisionConfig) -> None:
         self.config = config
         self.embedder = Linear(config.patch_values, config.width)
-        self.video_embedder = Linear(config.tubelet_frames * config.patch_values, config.width)
+        if config.tubelet_frames > 1:
+            self.video_embedder = Linear(config.tubelet_frames * config.patch_values, config.width)
         self.pos_embed = parameter(1, config.table_side**2, config.width, split=(-1,))
         self.prefix = parameter(config.prefix_tokens, config.width)
 
@@ -77,7 +78,9 @@ class VisionTower(nnx.Module):
         self.execution = execution
         self.patch_generator = PatchEmbedder(config)
         self.blocks = stacked(VisionBlock(config, execution), config.depth)
+        self.final_norm = LayerNorm(config.width, config.norm_eps) if config.final_norm else nnx.data(None)
 
     def __call__(self, patches: Patches) -> Float[Array, "rows slots width"]:
         x = self.patch_generator(patches, self.execution.dtype)
-        return run_stack(self.blocks, self.execution, x, patches.segment_ids)
+        x = run_stack(self.blocks, self.execution, x, patches.segment_ids)
+        return x if self.final_norm is None else self.final_norm(x)

@@ -20,7 +20,7 @@ class FlopCounter:
             ("language", "head", "vision", "vision_projector", "audio", "audio_projector"), 0.0
         )
         for path, variable in variables(model).items():
-            if not variable.split or path.endswith(("embeddings", "pos_embed")):
+            if not variable.split or path.endswith(("embeddings", "pos_embed")) or path.startswith("mtp."):
                 continue
             part = "head" if path.endswith("lm_head") else path.partition(".")[0]
             share = experts.per_token / experts.count if experts and ".experts." in path else 1

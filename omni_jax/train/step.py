@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int
 
 from omni_jax.batch import Batch
 from omni_jax.errors import UserError
+from omni_jax.model.mtp import one_token_on
 from omni_jax.model.omni import Forward, Omni
 from omni_jax.model.state import Weights, variables, with_weights
 from omni_jax.ops.gather import count_documents
@@ -20,10 +21,13 @@ from omni_jax.sharding import REPLICATED, TOKENS, shard, spec
 from omni_jax.train.optimizer import Optimizer
 from omni_jax.weights.lora import is_adapter
 
-type Part = Literal["language", "embeddings", "vision", "vision_projector", "audio", "audio_projector"]
+type Part = Literal["language", "embeddings", "mtp", "vision", "vision_projector", "audio", "audio_projector"]
 type Metrics = dict[str, Array]
 # From the targets' log-probabilities (0 outside the loss mask): "loss" and any other figures, each summed over tokens.
+# A figure whose name ends in _gap is a maximum instead.
 type Loss = Callable[[Float[Array, "rows time"], Batch], Metrics]
+
+_PREFIXES = {"embeddings": ("language.embeddings",), "language": ("language.", "mtp.")}
 
 
 def cross_entropy(logprobs: Float[Array, "rows time"], batch: Batch) -> Metrics:
@@ -41,7 +45,7 @@ class TrainState(NamedTuple):
 def trainable_paths(model: Omni, frozen: Collection[Part]) -> list[str]:
     """The adapters if there are any, and otherwise every parameter outside the frozen parts."""
     paths = [path for path, variable in variables(model).items() if isinstance(variable, nnx.Param)]
-    prefixes = tuple("language.embeddings" if part == "embeddings" else f"{part}." for part in frozen)
+    prefixes = tuple(prefix for part in frozen for prefix in _PREFIXES.get(part, (f"{part}.",)))
     trainable = [path for path in paths if is_adapter(path)] or [
         path for path in paths if not path.startswith(prefixes)
     ]
@@ -50,8 +54,8 @@ def trainable_paths(model: Omni, frozen: Collection[Part]) -> list[str]:
     return trainable
 
 
-def router_bias_path(layer: int) -> str:
-    return f"language.layers.{layer}.mixer.gate.e_score_correction_bias"
+def router_bias_path(layer: int, part: Part = "language") -> str:
+    return f"{part}.layers.{layer}.mixer.gate.e_score_correction_bias"
 
 
 def _micro_batches(batch: Batch, count: int) -> Batch:
@@ -74,6 +78,12 @@ class Step:
     accumulation: int = 1
     router_bias_rate: float = 1e-3
     auxiliary_loss_weight: float = 0.0
+    mtp_loss_weight: float = 0.0  # it acts only if the model has a multi-token prediction head
+
+    @property
+    def unreached(self) -> tuple[Part, ...]:
+        """Parts that get no gradient from this step, and that weight decay alone would erode."""
+        return () if self.mtp_loss_weight else ("mtp",)
 
     def gradients(
         self, model: Omni, weights: Weights, batch: Batch
@@ -81,24 +91,36 @@ class Step:
         """Also each router's load. Sums are divided once, by the whole batch's counts, however it is split."""
         supervised = jnp.maximum(batch.loss_mask.sum(), 1)
         documents = jnp.maximum(count_documents(batch.segment_ids), 1)
+        mtp = bool(self.mtp_loss_weight and model.config.language.mtp_pattern)
+        mtp_targets = jnp.maximum(one_token_on(batch)[2].sum(), 1) if mtp else 1
 
         def objective(weights: Weights, batch: Batch) -> tuple[Array, tuple[Metrics, dict[str, Array]]]:
-            _, logprobs, _, balances = with_weights(model, weights)(batch, self.temperature)
-            sums = self.loss(logprobs, batch)
-            metrics = {name: total / supervised for name, total in sums.items()}
+            forward = with_weights(model, weights)(batch, self.temperature, mtp=mtp)
+            balances = {router_bias_path(layer): balance for layer, balance in forward.balances.items()}
+            sums = self.loss(forward.logprobs, batch)
+            metrics = {name: total if name.endswith("_gap") else total / supervised for name, total in sums.items()}
             total = metrics["loss"]
+            if ahead := forward.lookahead:
+                balances |= {router_bias_path(layer, "mtp"): balance for layer, balance in ahead.balances.items()}
+                metrics["mtp_loss"] = -ahead.logprobs.sum() / mtp_targets
+                total += self.mtp_loss_weight * metrics["mtp_loss"]
             if self.auxiliary_loss_weight and balances:
                 metrics["auxiliary_loss"] = sum(balance.auxiliary_loss for balance in balances.values()) / documents
                 total += self.auxiliary_loss_weight * metrics["auxiliary_loss"]
-            return total, (metrics, {router_bias_path(layer): balance.load for layer, balance in balances.items()})
+            return total, (metrics, {path: balance.load for path, balance in balances.items()})
 
         differentiate = jax.jit(jax.grad(objective, has_aux=True))
         if self.accumulation == 1:
             gradients, (metrics, loads) = differentiate(weights, batch)
             return gradients, metrics, loads
 
+        def combine(path: jax.tree_util.KeyPath, total: Array, part: Array) -> Array:
+            return (
+                jnp.maximum(total, part) if jax.tree_util.keystr(path, simple=True).endswith("_gap") else total + part
+            )
+
         def add(total: Any, batch: Batch) -> tuple[Any, None]:
-            return jax.tree.map(jnp.add, total, differentiate(weights, batch)), None
+            return jax.tree.map_with_path(combine, total, differentiate(weights, batch)), None
 
         micro_batches = _micro_batches(batch, self.accumulation)
         shapes = jax.eval_shape(differentiate, weights, jax.tree.map(lambda array: array[0], micro_batches))

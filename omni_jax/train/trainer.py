@@ -27,7 +27,7 @@ class Trainer:
     @classmethod
     def abstract(cls, source: Source, model: Omni, mesh: Mesh, step: Step, freeze: Collection[Part]) -> Self:
         """Every array as a shape with its dtype and place: enough to compile the step, and what `loaded` fills."""
-        trainable = trainable_paths(model, freeze)
+        trainable = trainable_paths(model, {*freeze, *step.unreached})
         # A router's bias moves only while the router itself trains, so never under LoRA.
         routers = [path for path in trainable if path.endswith(".gate.weight") and step.router_bias_rate]
         biases = [path.removesuffix("weight") + "e_score_correction_bias" for path in routers]

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,9 +11,11 @@ import huggingface_hub
 import jax.numpy as jnp
 import numpy as np
 from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
 
 from omni_jax.config import read_json
 from omni_jax.errors import UserError
+from omni_jax.weights.names import released_name
 
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
@@ -21,7 +24,7 @@ FLOAT_DTYPES = {"BF16": jnp.bfloat16, "F16": np.float16, "F32": np.float32}
 
 class Stored(NamedTuple):
     file: Path
-    name: str
+    name: str  # as the file spells it
     shape: tuple[int, ...]
     dtype: str  # as safetensors spells it
 
@@ -44,18 +47,36 @@ def checkpoint_folder(model: str, *, weights: bool = True) -> Path:
         raise UserError(f"The model {model!r} is not a folder, and the Hub did not provide it: {error}") from None
 
 
-def stored_tensors(folder: Path) -> dict[str, Stored]:
+def tensors_in(path: Path) -> list[Stored]:
+    try:
+        with safe_open(path, "numpy") as file:
+            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+            return [Stored(path, name, tuple(part.get_shape()), part.get_dtype()) for name, part in slices.items()]
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"Cannot read the weights in {path}: {error}") from None
+
+
+def weight_files(folder: Path) -> list[Path]:
     names = set(read_json(folder / INDEX)["weight_map"].values()) if (folder / INDEX).exists() else {SINGLE_FILE}
-    stored = {}
-    for path in sorted(folder / name for name in names):
-        try:
-            with safe_open(path, "numpy") as file:
-                for name in file.keys():  # noqa: SIM118 (not a dict)
-                    tensor = file.get_slice(name)
-                    stored[name] = Stored(path, name, tuple(tensor.get_shape()), tensor.get_dtype())
-        except (OSError, SafetensorError) as error:
-            raise UserError(f"Cannot read the weights in {path}: {error}") from None
+    return sorted(folder / name for name in names)
+
+
+def stored_tensors(folder: Path) -> dict[str, Stored]:
+    """By name in the released Omni layout."""
+    stored: dict[str, Stored] = {}
+    for tensor in itertools.chain.from_iterable(map(tensors_in, weight_files(folder))):
+        if (first := stored.setdefault(released_name(tensor.name), tensor)) is not tensor:
+            raise UserError(f"{first.name} in {first.file} is there again, as {tensor.name} in {tensor.file.name}.")
     return stored
+
+
+def save_tensors(values: Mapping[str, np.ndarray], path: Path) -> None:
+    """safetensors writes an array's memory whatever its strides, to a file that only its owner can read."""
+    try:
+        save_file({name: np.require(value, requirements="C") for name, value in values.items()}, path, {"format": "pt"})
+    except SafetensorError as error:
+        raise UserError(f"Cannot write {path}: {error}") from None
+    path.chmod(path.parent.stat().st_mode & 0o666)
 
 
 def fingerprint(stored: dict[str, Stored]) -> str:

@@ -4,16 +4,19 @@ import itertools
 import math
 from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 
 import jax
 import numpy as np
 from flax import nnx
 
+from omni_jax.config import OmniConfig
 from omni_jax.errors import UserError
+from omni_jax.model.omni import Omni
 from omni_jax.model.state import Weights, weights_of
 from omni_jax.weights.files import FLOAT_DTYPES, Stored
-from omni_jax.weights.names import UNUSED, Tensor, tensors
+from omni_jax.weights.names import LAYER_SCALE, UNUSED, Tensor, tensor_name, tensors, unwrapped
 
 _NAMED_PROBLEMS = 12
 _READERS = 4
@@ -21,16 +24,29 @@ _READ_BYTES = 32 << 20
 _ALIGNMENT = 64
 
 
-def check_tensors(model: nnx.Module, stored: Mapping[str, Stored]) -> None:
+def as_stored(config: OmniConfig, stored: Mapping[str, Stored]) -> OmniConfig:
+    """With what only the tensors tell. transformers saves no multi-token prediction head, yet keeps its settings."""
+    if not any(name.startswith("mtp.") for name in stored):
+        config = replace(config, language=replace(config.language, mtp_pattern=""))
+    if config.vision and (prefix := stored.get(tensor_name("vision.patch_generator.prefix"))) and prefix.shape:
+        config = replace(config, vision=replace(config.vision, prefix_tokens=prefix.shape[0]))
+    return config
+
+
+def check_tensors(model: Omni, stored: Mapping[str, Stored]) -> None:
     expected = {tensor.name: tensor.shape for tensor in tensors(weights_of(model))}
-    problems = [f"unexpected tensor {name}" for name in stored if name not in expected and not UNUSED.fullmatch(name)]
-    for name, shape in expected.items():
-        if name not in stored:
-            problems.append(f"missing tensor {name}")
-        elif stored[name].shape != shape:
-            problems.append(f"tensor {name} has shape {stored[name].shape}, where config.json implies {shape}")
-        elif stored[name].dtype not in FLOAT_DTYPES:
-            problems.append(f"tensor {name} is quantised to {stored[name].dtype}")
+    problems = [f"missing tensor {unwrapped(name, model.config)}" for name in expected if name not in stored]
+    for name, tensor in stored.items():
+        if LAYER_SCALE.fullmatch(name) and (tensor.read() != 1).any():
+            problems.append(f"tensor {tensor.name} is not all ones, and this model has no layer scale")
+        elif name not in expected:
+            problems += [] if UNUSED.fullmatch(name) else [f"unexpected tensor {tensor.name}"]
+        elif tensor.dtype not in FLOAT_DTYPES:
+            problems.append(f"tensor {tensor.name} is quantised to {tensor.dtype}")
+        elif tensor.shape != expected[name]:
+            problems.append(
+                f"tensor {tensor.name} has shape {tensor.shape}, where config.json implies {expected[name]}"
+            )
     if problems:
         more = [f"and {len(problems) - _NAMED_PROBLEMS} more"] if len(problems) > _NAMED_PROBLEMS else []
         raise UserError("\n  ".join(["The checkpoint does not match its config:", *problems[:_NAMED_PROBLEMS], *more]))

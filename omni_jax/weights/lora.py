@@ -20,7 +20,7 @@ _GROUPS = {
     "mamba": ("mixer.in_proj", "mixer.out_proj"),
     "dense": ("mixer.up_proj", "mixer.down_proj"),
     "shared_experts": ("mixer.shared_experts.*",),
-    "experts": ("mixer.experts.*",),
+    "experts": ("mixer.experts.*", "mixer.fc[12]_latent_proj"),
     "projectors": ("mlp1.*", "sound_projection.*"),
     "vision": ("vision_model.*.blocks.*",),
     "audio": ("sound_encoder.*.layers.*",),
@@ -52,12 +52,23 @@ def is_adapter(path: str) -> bool:
     return ".adapter." in path
 
 
+def factor_paths(path: str) -> tuple[str, str]:
+    """Where the adapter of a layer's weight keeps `a` and `b`."""
+    layer = path.removesuffix(".weight")
+    return f"{layer}.adapter.a", f"{layer}.adapter.b"
+
+
+def layer_name(path: str) -> str:
+    """The checkpoint's name for the layer of a weight, with `*` for the index of an expert or a tower's block."""
+    return tensor_name(path).format("*").removesuffix(".weight")
+
+
 def adaptable_layers(model: nnx.Module) -> dict[str, Linear | GroupedLinear]:
-    """By name in the checkpoint, with `*` for the index of an expert or a tower's block."""
+    """By name. transformers does not build the multi-token prediction head, so PEFT could not adapt that."""
     return {
-        tensor_name(".".join(map(str, (*path, "weight")))).format("*").removesuffix(".weight"): layer
+        layer_name(".".join(map(str, (*path, "weight")))): layer
         for path, layer in nnx.iter_modules(model)
-        if isinstance(layer, GroupedLinear) or (isinstance(layer, Linear) and layer.adaptable)
+        if (isinstance(layer, GroupedLinear) or (isinstance(layer, Linear) and layer.adaptable)) and path[0] != "mtp"
     }
 
 
@@ -77,7 +88,7 @@ def add_adapters(model: nnx.Module, lora: Lora) -> None:
 
 
 def initial_adapters(targets: Weights, seed: int) -> Weights:
-    """`a` is uniform within inputs ** -0.5 and `b` is zero, so the model starts unchanged. No value depends on the mesh."""
+    """`a` is uniform within inputs ** -0.5 and `b` is zero, so the model starts unchanged. No mesh alters them."""
 
     def initial(path: str, shape: tuple[int, ...]) -> np.ndarray:
         if path.endswith(".b"):

@@ -4,13 +4,12 @@ from pathlib import Path
 
 import numpy as np
 from jax.typing import DTypeLike
-from safetensors.numpy import save_file
 
 from omni_jax.config import OmniConfig
 from omni_jax.model.omni import Omni
 from omni_jax.model.state import weights_of
-from omni_jax.weights.files import SINGLE_FILE
-from omni_jax.weights.names import tensors
+from omni_jax.weights.files import SINGLE_FILE, save_tensors
+from omni_jax.weights.names import tensors, unwrapped
 
 
 def _initial(name: str, shape: tuple[int, ...], random: np.random.Generator) -> np.ndarray:
@@ -31,7 +30,9 @@ def write_random_weights(folder: Path, seed: int = 0, dtype: DTypeLike = np.floa
     random = np.random.default_rng(seed)
     model = Omni(OmniConfig.from_folder(folder))
     values = {
-        name: _initial(name, shape, random).astype(np.float32 if name.endswith("correction_bias") else dtype)
+        unwrapped(name, model.config): _initial(name, shape, random).astype(
+            np.float32 if name.endswith("correction_bias") else dtype
+        )
         for name, shape, _, _ in tensors(weights_of(model))
     }
-    save_file(values, folder / SINGLE_FILE, metadata={"format": "pt"})
+    save_tensors(values, folder / SINGLE_FILE)

@@ -83,7 +83,7 @@ class SavedRun:
 
     def read_weights(self, targets: Weights) -> Weights:
         """Those of `targets` that this run holds, in the targets' dtypes and shardings."""
-        weights = {}
+        weights: Weights = {}
         places = {
             self.folder / CHECKPOINTS / str(self.step): self.record.trained,
             self.folder / INHERITED: self.record.inherited,

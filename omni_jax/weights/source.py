@@ -1,4 +1,4 @@
-"""What `--model` names: a checkpoint, or a run on top of one."""
+"""What `--model` names: a checkpoint, a PEFT adapter on top of one, or a run on top of either."""
 
 import functools
 from collections.abc import Collection
@@ -8,6 +8,7 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from etils import epath
 from jax.sharding import Mesh
 
@@ -16,9 +17,10 @@ from omni_jax.errors import UserError
 from omni_jax.model.layers import Execution
 from omni_jax.model.omni import Omni
 from omni_jax.model.state import Weights, placed_shapes, weights_of, with_weights
-from omni_jax.weights.files import Stored, checkpoint_folder, fingerprint, stored_tensors
-from omni_jax.weights.load import check_tensors, read_weights, stored_dtypes
+from omni_jax.weights.files import Stored, checkpoint_folder, fingerprint, stored_tensors, tensors_in, weight_files
+from omni_jax.weights.load import as_stored, check_tensors, read_weights, stored_dtypes
 from omni_jax.weights.lora import Lora, add_adapters, initial_adapters, is_adapter
+from omni_jax.weights.peft import ADAPTER_CONFIG, PeftAdapter, adapter_base
 from omni_jax.weights.run import RECORD, SavedRun
 
 
@@ -27,30 +29,35 @@ def absolute_path(path: str) -> epath.Path:
     return epath.Path(path if "://" in path else Path(path).expanduser().resolve())
 
 
+def _require_present(base: str, model: str, setting: str) -> None:
+    if base.startswith("/") and not Path(base).is_dir():
+        raise UserError(f"{model} stands on {base}, which is gone. Put its new place in {setting}.")
+
+
 @dataclass(frozen=True)
 class Source:
-    base: str  # an absolute folder or a Hub id
+    base: str  # the absolute folder or Hub id of the checkpoint or the PEFT adapter
     folder: Path  # of the base checkpoint, with the tokenizer
     config: OmniConfig
     run: SavedRun | None
     has_weights: bool  # planning and checking need only the JSON files
+    adapter: PeftAdapter | None = None
 
     @classmethod
     def open(cls, model: str, *, weights: bool = True) -> Self:
         run = SavedRun.open(absolute_path(model)) if (absolute_path(model) / RECORD).exists() else None
         base = run.record.base if run else model
-        if run and base.startswith("/") and not Path(base).is_dir():
-            raise UserError(
-                f'The run {model} stands on {base}, which is gone. Put its new place in "base" in {RECORD}.'
-            )
-        folder = checkpoint_folder(base, weights=weights)
-        source = cls(
-            str(folder) if Path(base).expanduser().is_dir() else base,
-            folder,
-            OmniConfig.from_folder(folder),
-            run,
-            weights,
-        )
+        if run:
+            _require_present(base, model, f'"base" in {RECORD}')
+        folder = named = checkpoint_folder(base, weights=weights)
+        if is_peft := (named / ADAPTER_CONFIG).exists():
+            _require_present(adapter_base(named), base, f'"base_model_name_or_path" in {ADAPTER_CONFIG}')
+            folder = checkpoint_folder(adapter_base(named), weights=weights)
+        config = OmniConfig.from_folder(folder)
+        if weights or all(file.exists() for file in weight_files(folder)):
+            config = as_stored(config, stored_tensors(folder))
+        adapter = PeftAdapter.read(named, config) if is_peft else None
+        source = cls(str(named) if Path(base).expanduser().is_dir() else base, folder, config, run, weights, adapter)
         if run and weights and source.fingerprint != run.record.base_fingerprint:
             raise UserError(f"The run {model} was trained from {base}, whose weights have changed since.")
         return source
@@ -60,12 +67,23 @@ class Source:
         return stored_tensors(self.folder)
 
     @functools.cached_property
+    def current(self) -> dict[str, Stored]:
+        """`stored`, with the tensors that an adapter replaces."""
+        return self.stored | (self.adapter.whole if self.adapter else {})
+
+    @functools.cached_property
     def fingerprint(self) -> str:
-        return fingerprint(self.stored)
+        adapted = tensors_in(self.adapter.file) if self.adapter else []
+        return fingerprint(self.stored | {tensor.name: tensor for tensor in adapted})
+
+    @functools.cached_property
+    def paths(self) -> frozenset[str]:
+        """The weights that the run or the adapter holds."""
+        return frozenset([*(self.run.paths if self.run else ()), *(self.adapter.factors if self.adapter else ())])
 
     @property
     def lora(self) -> Lora:
-        return self.run.record.lora if self.run else Lora()
+        return self.run.record.lora if self.run else self.adapter.lora if self.adapter else Lora()
 
     def build(self, execution: Execution, lora: Lora | None = None) -> Omni:
         """The model as shapes, with this source's adapters unless `lora` gives others."""
@@ -79,7 +97,7 @@ class Source:
         base = Omni(self.config)
         if self.has_weights:
             check_tensors(base, self.stored)
-            dtypes = stored_dtypes(base, self.stored)
+            dtypes = stored_dtypes(base, self.current)
         else:  # as released
             dtypes = {
                 path: jnp.dtype(jnp.bfloat16) for path in weights_of(base) if not path.endswith("correction_bias")
@@ -92,9 +110,19 @@ class Source:
     def read(self, targets: Weights, seed: int = 0) -> Weights:
         """`seed` starts the adapters that this source does not have."""
         weights = self.run.read_weights(targets) if self.run else {}
+        for path, factor in self.adapter.factors.items() if self.adapter else ():
+            if path in targets and path not in weights:
+                weights[path] = jax.make_array_from_callback(factor.shape, targets[path].sharding, factor.__getitem__)
         rest = {path: target for path, target in targets.items() if path not in weights}
         weights |= initial_adapters({path: rest[path] for path in rest if is_adapter(path)}, seed)
-        return weights | read_weights({path: rest[path] for path in rest if not is_adapter(path)}, self.stored)
+        return weights | read_weights({path: rest[path] for path in rest if not is_adapter(path)}, self.current)
+
+    def read_on_host(self, shapes: Weights) -> Weights:
+        """Some of `paths`, as float32 NumPy arrays."""
+        targets = {path: np.broadcast_to(np.float32(0), shape.shape) for path, shape in shapes.items()}
+        factors = self.adapter.factors if self.adapter else {}
+        trained = self.run.read_weights(targets) if self.run else {}
+        return {path: factors[path] for path in shapes if path in factors} | trained
 
     def load(self, execution: Execution) -> Omni:
         """The model with its weights, on the current mesh."""
