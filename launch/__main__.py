@@ -4,7 +4,7 @@ import argparse
 import importlib
 import sys
 
-COMMANDS = ("train", "score", "generate", "export", "plan", "rl")
+COMMANDS = ("train", "score", "generate", "export", "plan", "check", "rl")
 
 
 def main() -> None:

@@ -9,6 +9,7 @@ from omni_jax.api.session import required
 from omni_jax.batch import LANE_FRAMES, PATCHES_PER_TOKEN
 from omni_jax.config import OmniConfig
 from omni_jax.data.dataset import Dataset, open_dataset
+from omni_jax.data.files import local_path
 from omni_jax.data.plans import Planner
 from omni_jax.errors import require_positive
 from omni_jax.inputs.example import Limits
@@ -23,7 +24,11 @@ _USUAL_ROW = 4096
 @dataclass(frozen=True, kw_only=True)
 class InputSettings:
     data: str | None = None
-    """A JSONL file of chats."""
+    """Chats: a file, a folder, a glob or a Hub dataset; several, as a.jsonl@3,b.parquet@1; or a mixture's YAML file."""
+    media_dir: str | None = None
+    """Where relative media paths start. By default the folder of the file that names them."""
+    fetch_urls: bool = False
+    """Download the media that rows give as http or https addresses."""
     seq_len: int | None = None
     """The most tokens in an example, by default the model's context. A longer one has its images shrunk, then its video
     thinned."""
@@ -81,14 +86,17 @@ def read_dataset(
     need_targets: bool = True,
     generation_prompt: bool = False,
 ) -> Dataset:
-    """`data`, or else `settings.data`."""
+    """`data`, which is for evaluation, or else `settings.data`."""
     dataset = open_dataset(
-        Path(data or required(settings.data, "data")).expanduser(),
+        data or required(settings.data, "data"),
         processor,
         settings.limits(processor.config, for_prompts=generation_prompt),
         skip_bad_rows=settings.skip_bad_rows,
         need_targets=need_targets,
         generation_prompt=generation_prompt,
+        media_dir=local_path(settings.media_dir, Path.cwd()) if settings.media_dir else None,
+        fetch_urls=settings.fetch_urls,
+        usual_split="validation" if data else "train",
     )
     for message in dataset.skipped:
         log.warning("Skipped %s", message)

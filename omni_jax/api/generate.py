@@ -14,8 +14,9 @@ from omni_jax.generate.completion import Completion, Request
 from omni_jax.generate.engine import PREFILL_CHUNK, Engine
 from omni_jax.generate.programs import rung, size_ladder
 from omni_jax.generate.sampling import Sampling
-from omni_jax.inputs.chat import AUDIO, IMAGE, VIDEO, Chat
+from omni_jax.inputs.chat import Chat
 from omni_jax.inputs.example import Example
+from omni_jax.inputs.source import MEDIA_KINDS
 from omni_jax.model.omni import Omni
 
 
@@ -90,11 +91,7 @@ class GenerateSettings(SamplingSettings, InputSettings, ModelSettings):
     def chat(self) -> Chat:
         if not (self.prompt or self.image or self.video or self.audio):
             raise UserError("--prompt or --data is required.")
-        media = [
-            {"type": kind, kind: Path(file).expanduser()}
-            for kind in (IMAGE, VIDEO, AUDIO)
-            for file in getattr(self, kind)
-        ]
+        media = [{"type": kind, kind: Path(file).expanduser()} for kind in MEDIA_KINDS for file in getattr(self, kind)]
         system = [{"role": "system", "content": self.system}] if self.system else []
         return Chat.from_json({"messages": [*system, {"role": "user", "content": [*media, self.prompt]}]}, Path.cwd())
 
@@ -111,7 +108,7 @@ class Generator:
 
     def prepare(self, chat: Chat) -> Example:
         limits = self.settings.limits(self.session.config, for_prompts=True)
-        return self.session.processor.prepare(chat, limits, generation_prompt=True)
+        return self.session.processor.prepare(chat.as_prompt(), limits, generation_prompt=True)
 
     def engine(self, slots: int, longest_prompt: int) -> Engine:
         """The last one, if it is large enough."""

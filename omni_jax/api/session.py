@@ -3,15 +3,14 @@
 import contextlib
 import logging
 import math
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Literal
 
 import jax
 from jax.sharding import Mesh
 
+from omni_jax.cache import cache_folder
 from omni_jax.config import OmniConfig
 from omni_jax.errors import UserError
 from omni_jax.inputs.processor import Processor
@@ -108,8 +107,7 @@ def _start_jax(settings: ModelSettings) -> None:
                 hosts.coordinator, hosts.count, hosts.index, cluster_detection_method="deactivate"
             )
     if settings.compile_cache or not jax.config.jax_compilation_cache_dir:
-        default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "omni_jax" / "xla"
-        jax.config.update("jax_compilation_cache_dir", settings.compile_cache or str(default))
+        jax.config.update("jax_compilation_cache_dir", settings.compile_cache or str(cache_folder("xla")))
 
 
 def choose_execution(settings: ModelSettings, config: OmniConfig, recompute: Recompute) -> Execution:

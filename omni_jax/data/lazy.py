@@ -72,7 +72,7 @@ class LazyArray:
             files.setdefault((type(item), item.source, None if isinstance(item, Clip) else item.grid), []).append(item)
         causes: dict[Seat, str] = {}
         with ThreadPoolExecutor(_DECODING_THREADS) as pool:
-            jobs = [(items, pool.submit(_read, items, self._config)) for items in files.values()]
+            jobs = [(items, pool.submit(read_items, items, self._config)) for items in files.values()]
             for items, job in jobs:
                 try:
                     self._decoded.update(zip(items, job.result(), strict=True))
@@ -97,7 +97,7 @@ class LazyArray:
         ]
 
 
-def _read(items: Sequence[Any], config: OmniConfig) -> list[Float[np.ndarray, "length values"]]:
+def read_items(items: Sequence[Any], config: OmniConfig) -> list[Float[np.ndarray, "length values"]]:
     """Decode items of one kind that share a source and a grid."""
     match items[0]:
         case Still() if config.vision:

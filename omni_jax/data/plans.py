@@ -10,6 +10,7 @@ from dataclasses import astuple, dataclass
 
 import grain
 import numpy as np
+from jaxtyping import Int
 
 from omni_jax.batch import Bucket
 from omni_jax.data.buckets import choose_buckets, covers, envelope, fullest_row, round_bucket, row_room
@@ -41,6 +42,24 @@ class StepPlan:
     next_position: Position
 
 
+def _order(dataset: Dataset, seed: int | None) -> grain.MapDataset[int]:
+    """Each source of a mixture repeats by itself, so an epoch is just as many draws as there are examples."""
+    examples = grain.MapDataset.range(len(dataset))
+    if seed is None:
+        return examples
+    if len(dataset.shares) < 2:
+        return examples.shuffle(seed).repeat()
+    sources = [
+        examples[share.examples.start : share.examples.stop].shuffle((seed + number) % 2**32).repeat()
+        for number, share in enumerate(dataset.shares)
+    ]
+    return grain.MapDataset.mix(sources, [share.weight for share in dataset.shares])
+
+
+def _as_often_as_fits(footprints: Int[np.ndarray, "examples 4"], tokens: int) -> Int[np.ndarray, "examples 4"]:
+    return footprints.astype(np.int64) * -(-tokens // footprints[:, :1])
+
+
 class Planner:
     """With a seed: shuffled, and repeating for ever. Without: one pass, whose rows read in the input's order."""
 
@@ -56,12 +75,13 @@ class Planner:
         self._seed = None if seed is None else seed % 2**32
         self._room = envelope(np.array([astuple(row_room(dataset.config, limits)), astuple(largest)]))
         self._pack: Packer = one_a_row if not packing else in_order if seed is None else best_fit
-        self._order = grain.MapDataset.range(len(dataset))
-        if self._seed is not None:
-            self._order = self._order.shuffle(self._seed).repeat()
+        self._order = _order(dataset, self._seed)
         examples_a_row = limits.tokens / dataset.footprints[:, 0].mean() if packing else 1
         self._window = int(np.clip(_WINDOW_ROWS * examples_a_row, _SMALLEST_WINDOW, _LARGEST_WINDOW))
-        bound = fullest_row(dataset.footprints, self._room) if packing else largest
+        drawn = dataset.footprints
+        if dataset.shares and seed is not None:  # a row may then hold one example many times
+            drawn = _as_often_as_fits(drawn, limits.tokens)
+        bound = fullest_row(drawn, self._room) if packing else largest
         self.buckets = self._choose_buckets(round_bucket(bound, limits), max_buckets)
 
     def plans(self, start: Position = Position()) -> Iterator[StepPlan]:

@@ -21,6 +21,7 @@ from omni_jax.inputs.source import Source, open_container
 
 SAMPLE_RATE = 16_000
 CLIP_SAMPLES = 30 * SAMPLE_RATE
+MAX_HOURS = 24
 _SHORTEST_TAIL = SAMPLE_RATE // 10
 _LENGTH_TOLERANCE = SAMPLE_RATE // 4  # a lossy codec's packets tell its length only roughly
 _SAME_SOUND_CORRELATION = 0.7  # of standardised features
@@ -61,6 +62,8 @@ def audio_clips(source: Source) -> tuple[Clip, ...]:
         total = math.ceil(_duration(container) * SAMPLE_RATE)
         if total <= 0:
             raise ValueError("it holds no sound")
+        if (hours := total / SAMPLE_RATE / 3600) > MAX_HOURS:
+            raise ValueError(f"it lasts {hours:,.1f} hours, and the limit is {MAX_HOURS}")
     clips = []
     for start in range(0, total, CLIP_SAMPLES):
         samples = min(CLIP_SAMPLES, total - start)

@@ -1,9 +1,13 @@
 """Still images: the dynamic-resolution grid, and reading a file as a viewer would show it."""
 
 import math
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
-from jaxtyping import Real
+from jaxtyping import Real, UInt8
 from PIL import ExifTags, Image
 
 from omni_jax.batch import MERGE, PATCHES_PER_TOKEN
@@ -12,16 +16,13 @@ from omni_jax.inputs.example import Grid
 from omni_jax.inputs.source import Source, reading
 
 MAX_PIXELS = 128_000_000
-_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
+_HUGE_PIXELS, _STRIP_PIXELS = 32_000_000, 4_000_000
+_ONE_HUGE_IMAGE = threading.Lock()
+# What each EXIF orientation needs: the sideways ones a transpose, and then these flips.
 _SIDEWAYS = (5, 6, 7, 8)
+_FLIPPED_AXES = {2: (1,), 3: (0, 1), 4: (0,), 6: (1,), 7: (0, 1), 8: (0,)}
+
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is the limit here
 
 
 def image_grid(height: int, width: int, config: VisionConfig, images: int = 1) -> Grid:
@@ -66,32 +67,55 @@ def _orientation(image: Image.Image) -> int:
     return Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
 
 
-def image_size(source: Source) -> tuple[int, int]:
-    """Height and width when upright, from the header."""
+@contextmanager
+def _open(source: Source) -> Iterator[Image.Image]:
     with reading(source) as file, Image.open(file) as image:
         if image.height * image.width > MAX_PIXELS:
             raise ValueError(f"it has {image.height * image.width:,} pixels, and the limit is {MAX_PIXELS:,}")
+        yield image
+
+
+def image_size(source: Source) -> tuple[int, int]:
+    """Height and width when upright, from the header."""
+    with _open(source) as image:
         return image.size if _orientation(image) in _SIDEWAYS else (image.height, image.width)
 
 
 def read_image(source: Source) -> Real[np.ndarray, "height width 3"]:
     """Upright RGB from 0 to 255, with transparency on white."""
-    with reading(source) as file, Image.open(file) as stored:
-        turn = _UPRIGHT.get(_orientation(stored))
-        image = stored if turn is None else stored.transpose(turn)
-        if image.mode.startswith(("I", "F")):
-            return _deep_grey(image)
-        if image.has_transparency_data:
-            layer = image.convert("RGBA")
-            image = Image.new("RGB", image.size, "white")
-            image.paste(layer, mask=layer)
-            del layer
-        return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+    with _open(source) as image, _ONE_HUGE_IMAGE if image.height * image.width > _HUGE_PIXELS else nullcontext():
+        orientation = _orientation(image)
+        image.load()
+        picture = _deep_grey(image) if image.mode.startswith(("I", "F")) else _by_strips(image, _on_white)
+        image.close()  # frees its pixels before the next huge image is let in
+    picture = picture.transpose(1, 0, 2) if orientation in _SIDEWAYS else picture
+    return np.flip(picture, _FLIPPED_AXES.get(orientation, ()))
+
+
+def _by_strips(image: Image.Image, convert: Callable[[Image.Image], np.ndarray]) -> np.ndarray:
+    """Converting a whole scan would hold several copies of it."""
+    rows = max(1, _STRIP_PIXELS // image.width)
+    if rows >= image.height:
+        return convert(image)
+    for top in range(0, image.height, rows):
+        strip = convert(image.crop((0, top, image.width, min(top + rows, image.height))))
+        if top == 0:
+            whole = np.empty((image.height, *strip.shape[1:]), strip.dtype)
+        whole[top : top + rows] = strip
+    return whole
+
+
+def _on_white(image: Image.Image) -> UInt8[np.ndarray, "height width 3"]:
+    if image.has_transparency_data:
+        layer = image.convert("RGBA")
+        image = Image.new("RGB", image.size, "white")
+        image.paste(layer, mask=layer)
+    return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
 
 
 def _deep_grey(image: Image.Image) -> Real[np.ndarray, "height width 3"]:
     """16-bit and floating-point grey, which Pillow's conversion would clip at 255."""
-    grey = np.array(image, np.float32)
+    grey = _by_strips(image, lambda strip: np.array(strip, np.float32))
     if not np.isfinite(grey).all():
         raise ValueError("it has pixels that are not finite")
     white = 65535 if image.mode != "F" else 1 if grey.max() <= 1 else 255

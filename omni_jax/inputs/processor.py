@@ -13,10 +13,11 @@ from omni_jax.config import OmniConfig
 from omni_jax.errors import UserError
 from omni_jax.inputs.adjust import Attachment, adjust
 from omni_jax.inputs.audio import audio_clips, same_sound
-from omni_jax.inputs.chat import AUDIO, IMAGE, VIDEO, Chat, Media
+from omni_jax.inputs.chat import Chat
 from omni_jax.inputs.example import Example, Item, Limits, Span, Still, count_tokens, measure
 from omni_jax.inputs.image import image_grid, image_size
-from omni_jax.inputs.template import MEDIA_TAGS, ChatTemplate
+from omni_jax.inputs.source import AUDIO, IMAGE, MEDIA_TAGS, VIDEO, Media
+from omni_jax.inputs.template import ChatTemplate
 from omni_jax.inputs.tiles import TiledImage
 from omni_jax.inputs.tokenizer import Tokenizer, live_pattern
 from omni_jax.inputs.video import Video, sample_video

@@ -3,28 +3,47 @@
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 import av
 from av.container import InputContainer
-from PIL.Image import DecompressionBombError
+from PIL.Image import DecompressionBombError, UnidentifiedImageError
 
 from omni_jax.errors import UserError
+from omni_jax.inputs.archive import Member
 
-type Source = Path | bytes
+type Source = Path | bytes | Member
 
+IMAGE, VIDEO, AUDIO = MEDIA_KINDS = ("image", "video", "audio")
+MEDIA_TAGS = {IMAGE: "<image>", VIDEO: "<video>", AUDIO: "<so_embedding>"}
 # Pillow reports some damaged files as SyntaxError or EOFError.
 _READ_ERRORS = (OSError, ValueError, SyntaxError, EOFError, av.FFmpegError, DecompressionBombError)
 
 
+@dataclass(frozen=True)
+class Media:
+    kind: str
+    source: Source
+
+
+def source_name(source: Source) -> str:
+    return f"{len(source)} bytes of inline media" if isinstance(source, bytes) else str(source)
+
+
 @contextmanager
-def reading(source: Source) -> Iterator[str | io.BytesIO]:
+def reading(source: Source) -> Iterator[str | IO[bytes]]:
     """Yield what a decoder opens. Its failure becomes a UserError that names the source."""
     try:
-        yield io.BytesIO(source) if isinstance(source, bytes) else str(source.absolute())
+        if isinstance(source, Path):
+            yield str(source.absolute())
+        else:
+            yield io.BytesIO(source) if isinstance(source, bytes) else source.open()
+    except UnidentifiedImageError:
+        raise UserError(f"cannot read {source_name(source)}: it is not an image of a known format") from None
     except _READ_ERRORS as error:
-        name = f"{len(source)} bytes of inline media" if isinstance(source, bytes) else source
-        raise UserError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from None
+        raise UserError(f"cannot read {source_name(source)}: {getattr(error, 'strerror', None) or error}") from None
 
 
 @contextmanager

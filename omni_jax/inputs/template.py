@@ -10,10 +10,10 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from omni_jax.config import Json, read_json
 from omni_jax.errors import UserError
-from omni_jax.inputs.chat import AUDIO, IMAGE, VIDEO, Chat
+from omni_jax.inputs.chat import Chat
+from omni_jax.inputs.source import MEDIA_TAGS
 from omni_jax.inputs.tokenizer import Tokenizer, live_pattern
 
-MEDIA_TAGS = {IMAGE: "<image>", VIDEO: "<video>", AUDIO: "<so_embedding>"}
 _ASSISTANT_TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>")
 
 

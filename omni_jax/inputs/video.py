@@ -19,6 +19,7 @@ from omni_jax.inputs.source import Source, open_container
 
 FRAMES_PER_SECOND = 2
 MAX_FRAMES = 256  # the most that the model card names
+MAX_FRAME_PIXELS = 36_000_000  # 8K
 _CLOCK_TOLERANCE = 0.0015  # seconds; Matroska rounds times to milliseconds
 _EXACT_SEEKING = ("mov", "matroska")  # other containers may land past the keyframe asked for
 
@@ -65,9 +66,12 @@ def video_grid(height: int, width: int, config: VisionConfig) -> Grid:
 
 
 def _video_stream(container: InputContainer) -> VideoStream:
-    if not container.streams.video:
+    if not container.streams.video or not container.streams.video[0].codec_context:
         raise ValueError("it has no video stream")
-    return container.streams.video[0]
+    stream = container.streams.video[0]
+    if (pixels := stream.codec_context.width * stream.codec_context.height) > MAX_FRAME_PIXELS:
+        raise ValueError(f"its frames have {pixels:,} pixels, and the limit is {MAX_FRAME_PIXELS:,}")
+    return stream
 
 
 def _upright(frame: VideoFrame) -> UInt8[np.ndarray, "height width 3"]:

@@ -22,7 +22,7 @@ class Footprints(SimpleNamespace):
 
     def __init__(self, tokens, patches=0, audio_frames=0):
         columns = np.broadcast_arrays(tokens, patches, audio_frames, 0)
-        super().__init__(footprints=np.column_stack(columns), config=CONFIG, path="footprints")
+        super().__init__(footprints=np.column_stack(columns), config=CONFIG, path="footprints", shares=())
 
     def __len__(self):
         return len(self.footprints)

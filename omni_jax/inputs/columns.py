@@ -1,0 +1,70 @@
+"""Place the media of a row's columns in its turns: by bare parts, by tags, or else in the first question."""
+
+import itertools
+import re
+from collections.abc import Sequence
+
+from omni_jax.config import Json
+from omni_jax.errors import UserError
+from omni_jax.inputs.finder import MediaFinder
+from omni_jax.inputs.messages import Part, Slot, Turn
+from omni_jax.inputs.source import AUDIO, IMAGE, MEDIA_TAGS, VIDEO, Media
+
+COLUMNS = {IMAGE: ("images", "image"), VIDEO: ("videos", "video"), AUDIO: ("audios", "audio", "sounds", "sound")}
+_TAG_KINDS = {tag: kind for kind, tag in MEDIA_TAGS.items()} | {"<audio>": AUDIO, "<sound>": AUDIO}
+_ANY_TAG = re.compile("|".join(_TAG_KINDS))
+
+
+def place_columns(row: Json, turns: Sequence[Turn], finder: MediaFinder) -> None:
+    """Afterwards the turns' parts are only text and Media."""
+    columns = {kind: [Media(kind, finder.source(value)) for value in _column(row, kind)] for kind in COLUMNS}
+    questions = [turn.parts for turn in turns if turn.fields["role"] == "user"]
+    has_typed_media = any(not isinstance(part, str) for parts in questions for part in parts)
+    is_sharegpt = any(message.get("from") for message in row["messages"])
+    has_columns = any(columns.values()) or (
+        any(name in row for names in COLUMNS.values() for name in names)
+        and not any(isinstance(message.get("content"), list) for message in row["messages"])
+    )
+    if not has_typed_media and (is_sharegpt or has_columns):
+        _slots_from_tags(questions, columns, required=is_sharegpt)
+    for kind, column in columns.items():
+        _fill(questions, kind, column)
+
+
+def _column(row: Json, kind: str) -> list[object]:
+    value = next((row[name] for name in COLUMNS[kind] if row.get(name)), None)
+    return [entry for entry in (value if isinstance(value, list) else [value]) if entry is not None]
+
+
+def _slots_from_tags(questions: Sequence[list[Part]], columns: dict[str, list[Media]], *, required: bool) -> None:
+    """The tags stay in the text, in the template's spelling, so that the template leaves the media there."""
+    found = []
+    for parts in questions:
+        text = "".join(map(str, parts))
+        kinds = [_TAG_KINDS[tag] for tag in _ANY_TAG.findall(text)]
+        parts[:] = [*map(Slot, kinds), _ANY_TAG.sub(lambda tag: MEDIA_TAGS[_TAG_KINDS[tag[0]]], text)]
+        found += kinds
+    for kind, column in columns.items():
+        if (required or found) and found.count(kind) != len(column):
+            raise UserError(f"the user turns have {found.count(kind)} <{kind}> tags for {len(column)} {kind} files")
+
+
+def _fill(questions: Sequence[list[Part]], kind: str, column: Sequence[Media]) -> None:
+    placed, following = [], itertools.count()
+    for parts in questions:
+        for at, part in enumerate(parts):
+            if isinstance(part, str) or part.kind != kind:
+                continue
+            if isinstance(part, Slot):
+                place = next(following) if part.place is None else part.place
+                if place not in range(len(column)):
+                    raise UserError(f"a bare {kind} part stands for {kind} {place + 1}, but the row has {len(column)}")
+                parts[at] = column[place]
+            placed.append(parts[at])
+    if not (unplaced := [media for media in column if media not in placed]):
+        return
+    if placed or not questions:
+        raise UserError(f"the row has {len(column)} {kind} files, and no part stands for {len(unplaced)} of them")
+    first = next((parts for parts in questions if not all(isinstance(part, str) for part in parts)), questions[0])
+    after_media = max((at + 1 for at, part in enumerate(first) if not isinstance(part, str)), default=0)
+    first[after_media:after_media] = unplaced
