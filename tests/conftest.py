@@ -4,13 +4,16 @@ from pathlib import Path
 import jax
 import pytest
 
+from omni_jax.demo.model import write_model
 from omni_jax.sharding import MeshShape, make_mesh
 
-os.environ["JAX_PLATFORMS"] = "cpu"  # for the commands that tests start
+# Tests spend their time compiling, not running. The commands that they start inherit these.
+_CACHE = Path(__file__).parents[1] / ".test_cache"
+os.environ.setdefault("HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "huggingface"))
+os.environ |= {"JAX_PLATFORMS": "cpu", "XDG_CACHE_HOME": str(_CACHE)}
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 16)
-# Tests spend their time compiling, not running.
-jax.config.update("jax_compilation_cache_dir", str(Path(__file__).parents[1] / ".jax_cache"))
+jax.config.update("jax_compilation_cache_dir", str(_CACHE / "omni_jax" / "xla"))
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.5)
 
 
@@ -18,3 +21,9 @@ jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.5)
 def one_device_mesh():
     with jax.set_mesh(make_mesh(MeshShape(1, 1, 1))):
         yield
+
+
+@pytest.fixture(scope="session")
+def small_model(tmp_path_factory):
+    """Three layers, which compile in a third of the reference checkpoint's time."""
+    return write_model(tmp_path_factory.mktemp("small_model"))

@@ -79,7 +79,16 @@ def rl_demo(settings: RlSettings) -> tuple[float, float]:
     guesses = write_rows(folder / "guesses.jsonl", (question.chat() for question in with_shuffled_media(lessons)))
     devices = _on_the_same_devices(settings, write_model(folder / "model"))
     train(
-        TrainSettings(**devices, data=guesses, output=guesser, steps=30, seq_len=256, max_buckets=1, learning_rate=3e-3)
+        TrainSettings(
+            **devices,
+            data=guesses,
+            output=guesser,
+            steps=30,
+            seq_len=256,
+            max_buckets=1,
+            learning_rate=3e-3,
+            freeze=("vision", "vision_projector"),
+        )
     )
 
     prompts = write_rows(folder / "prompts.jsonl", (question.prompt() for question in lessons))

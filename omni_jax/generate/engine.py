@@ -8,9 +8,10 @@ import jax
 import numpy as np
 
 from omni_jax.errors import UserError
+from omni_jax.generate import programs
 from omni_jax.generate.cache import Cache, copy_into
 from omni_jax.generate.completion import Completion, Request
-from omni_jax.generate.programs import Programs, size_ladder
+from omni_jax.generate.programs import blueprint_of, size_ladder
 from omni_jax.generate.prompt import Chunk, MediaEncoder, chunks, empty_chunk
 from omni_jax.generate.sampling import NO_TOKEN, Draw
 from omni_jax.inputs.example import Example
@@ -32,8 +33,8 @@ class Engine:
         self.weights: Weights = weights_of(model)  # a trainer may put its live arrays here
         self.slots, self.context = slots, context
         self._tokenizer, self._mesh, self._execution = tokenizer, jax.sharding.get_mesh(), model.execution
-        self._programs, self._width = Programs(model), model.config.language.width
-        self._encoder = MediaEncoder(model.config, lambda batch: self._programs.encode(self.weights, batch))
+        self._blueprint, self._width = blueprint_of(model), model.config.language.width
+        self._encoder = MediaEncoder(model.config, lambda batch: programs.encode(self._blueprint, self.weights, batch))
         self._chunk_sizes = size_ladder(min(prefill_chunk, context))
 
     @contextmanager
@@ -49,15 +50,15 @@ class Engine:
                 empty_chunk(size, 1, self._width, self._execution.dtype) for size in self._chunk_sizes
             )
             cache = copy_into(
-                self._programs.empty_cache(self.slots, self.context), prompt, np.ones(self.slots, np.bool_)
+                programs.new_cache(self._blueprint, self.slots, self.context), prompt, np.ones(self.slots, np.bool_)
             )
             self._decode(cache, [None] * self.slots)
 
     def _prefill(self, chunks: Iterable[Chunk]) -> Cache:
-        cache = self._programs.empty_cache(1, self.context)
+        cache = programs.new_cache(self._blueprint, 1, self.context)
         for chunk in chunks:
             # Waiting here lets the host prepare one chunk ahead, and no more.
-            cache = self._programs.prefill(self.weights, jax.block_until_ready(cache), *chunk)
+            cache = programs.prefill(self._blueprint, self.weights, jax.block_until_ready(cache), *chunk)
         return cache
 
     def _read(self, prompt: Example) -> Cache:
@@ -73,7 +74,7 @@ class Engine:
     def _decode(self, cache: Cache, running: list[Completion | None]) -> tuple[Cache, list[tuple[int, float]]]:
         columns = zip(*(completion.next_draw() if completion else _IDLE for completion in running), strict=True)
         draw = Draw(*map(np.array, columns, _DRAW_DTYPES))
-        cache, (tokens, logprobs) = self._programs.decode(self.weights, cache, draw)
+        cache, (tokens, logprobs) = programs.decode(self._blueprint, self.weights, cache, draw)
         return cache, list(zip(tokens.tolist(), logprobs.tolist(), strict=True))
 
     def stream(self, requests: Iterable[Request]) -> Iterator[Completion]:
@@ -85,7 +86,7 @@ class Engine:
         )
         running: list[Completion | None] = [None] * self.slots
         with self._active():
-            cache = self._programs.empty_cache(self.slots, self.context)
+            cache = programs.new_cache(self._blueprint, self.slots, self.context)
         while True:
             with self._active():
                 free = [slot for slot, completion in enumerate(running) if completion is None]

@@ -1,6 +1,7 @@
 """Generation's compiled programs, and the few sizes at which they compile."""
 
-from functools import partial
+from functools import lru_cache, partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -27,46 +28,65 @@ def rung(ladder: list[int], size: int) -> int:
     return next(step for step in ladder if step >= size)
 
 
-class Programs:
-    """Weights are a flat dictionary: walking a tree of modules at every token would take longer than the token."""
+class Blueprint:
+    """A model without its weights, as a static argument that compares by identity. The weights travel as a flat
+    dictionary, since walking a tree of modules at every token would take longer than the token."""
 
-    def __init__(self, model: Omni) -> None:
-        self._model = with_weights(model, dict.fromkeys(weights_of(model)))
-        self.empty_cache = jax.jit(partial(empty_cache, self._model.language), static_argnums=(0, 1))
-        self.encode = jax.jit(self._encode)
-        self.prefill = jax.jit(self._prefill, donate_argnums=1)
-        self.decode = jax.jit(self._decode, donate_argnums=1)
+    def __init__(self, structure: Any) -> None:
+        self._structure = structure
 
-    def _encode(self, weights: Weights, batch: Batch) -> Float[Array, "outputs width"]:
-        """One row's patches, or else its sounds."""
-        model = with_weights(self._model, weights)
-        if batch.patches is not None:
-            return shard(model.see(batch.patches), REPLICATED)[0]
-        assert batch.sounds is not None
-        return shard(model.hear(batch.sounds), REPLICATED)[0]
+    def filled(self, weights: Weights) -> Omni:
+        return with_weights(self._structure.unflatten([]), weights)
 
-    def _prefill(
-        self,
-        weights: Weights,
-        cache: Cache,
-        token_ids: Int[Array, " time"],
-        media: Float[Array, "time width"],
-        is_media: Bool[Array, " time"],
-        length: Int[Array, ""],
-    ) -> Cache:
-        language = with_weights(self._model, weights).language
-        position = shard(jnp.arange(len(token_ids))[None], TOKENS)
-        x = jnp.where(is_media[:, None], shard(media[None], TOKENS), language.embed(token_ids[None]))
-        hidden, memories = language.extend(x, (position < length).astype(jnp.int32), cache.memories)
-        last = jnp.where((position == length - 1)[..., None], hidden, 0).sum(1)
-        return Cache(memories, language.logits(last)).laid_out_like(cache)
 
-    def _decode(
-        self, weights: Weights, cache: Cache, draw: Draw
-    ) -> tuple[Cache, tuple[Int[Array, " slots"], Float[Array, " slots"]]]:
-        """Take a token in each active slot, and feed it back."""
-        language = with_weights(self._model, weights).language
-        tokens, logprobs = sample(cache.logits, draw)
-        segment_ids = shard(draw.active[:, None].astype(jnp.int32), TOKENS)
-        hidden, memories = language.extend(language.embed(tokens[:, None]), segment_ids, cache.memories)
-        return Cache(memories, language.logits(hidden[:, 0])).laid_out_like(cache), (tokens, logprobs)
+def blueprint_of(model: Omni) -> Blueprint:
+    """Like models get the same one, and so share their compiled programs."""
+    return _one_blueprint(jax.tree.structure(with_weights(model, dict.fromkeys(weights_of(model)))))
+
+
+_one_blueprint = lru_cache(Blueprint)
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def new_cache(blueprint: Blueprint, slots: int, context: int) -> Cache:
+    return empty_cache(blueprint.filled({}).language, slots, context)
+
+
+@partial(jax.jit, static_argnums=0)
+def encode(blueprint: Blueprint, weights: Weights, batch: Batch) -> Float[Array, "outputs width"]:
+    """One row's patches, or else its sounds."""
+    model = blueprint.filled(weights)
+    if batch.patches is not None:
+        return shard(model.see(batch.patches), REPLICATED)[0]
+    assert batch.sounds is not None
+    return shard(model.hear(batch.sounds), REPLICATED)[0]
+
+
+@partial(jax.jit, static_argnums=0, donate_argnums=2)
+def prefill(
+    blueprint: Blueprint,
+    weights: Weights,
+    cache: Cache,
+    token_ids: Int[Array, " time"],
+    media: Float[Array, "time width"],
+    is_media: Bool[Array, " time"],
+    length: Int[Array, ""],
+) -> Cache:
+    language = blueprint.filled(weights).language
+    position = shard(jnp.arange(len(token_ids))[None], TOKENS)
+    x = jnp.where(is_media[:, None], shard(media[None], TOKENS), language.embed(token_ids[None]))
+    hidden, memories = language.extend(x, (position < length).astype(jnp.int32), cache.memories)
+    last = jnp.where((position == length - 1)[..., None], hidden, 0).sum(1)
+    return Cache(memories, language.logits(last)).laid_out_like(cache)
+
+
+@partial(jax.jit, static_argnums=0, donate_argnums=2)
+def decode(
+    blueprint: Blueprint, weights: Weights, cache: Cache, draw: Draw
+) -> tuple[Cache, tuple[Int[Array, " slots"], Float[Array, " slots"]]]:
+    """Take a token in each active slot, and feed it back."""
+    language = blueprint.filled(weights).language
+    tokens, logprobs = sample(cache.logits, draw)
+    segment_ids = shard(draw.active[:, None].astype(jnp.int32), TOKENS)
+    hidden, memories = language.extend(language.embed(tokens[:, None]), segment_ids, cache.memories)
+    return Cache(memories, language.logits(hidden[:, 0])).laid_out_like(cache), (tokens, logprobs)

@@ -1,0 +1,43 @@
+import pytest
+
+from omni_jax.config import OmniConfig
+from omni_jax.hardware import absent_mesh
+from omni_jax.ops import selection
+from omni_jax.ops.kernels import Kernels
+from omni_jax.ops.selection import KernelRequest, choose_kernels, verified
+from tests.support import CHECKPOINT, RELEASED
+
+SMALL = OmniConfig.from_folder(CHECKPOINT)
+
+
+def test_kernels_follow_the_meshs_devices_and_the_models_sizes():
+    released = OmniConfig.from_folder(RELEASED)
+    assert choose_kernels(released, "bfloat16", KernelRequest()) == Kernels()
+    with absent_mesh("v6e-8"):
+        assert choose_kernels(released, "bfloat16", KernelRequest()) == Kernels("pallas_tpu", "splash", "mosaic_tpu")
+        assert choose_kernels(SMALL, "bfloat16", KernelRequest()) == Kernels()
+
+
+def test_a_sound_kernel_passes_its_check():
+    assert verified(Kernels(scan="recurrence"), SMALL, "bfloat16").scan == "recurrence"
+
+
+@pytest.mark.parametrize("fault", [lambda y: y * 1.1, lambda y: y * float("nan"), lambda y: 1 / 0])
+@pytest.mark.parametrize(
+    ("op", "module", "function"),
+    [
+        ("scan", "ssd", "selective_scan"),
+        ("attention", "attention", "attend"),
+        ("experts", "grouped_matmul", "grouped_matmul"),
+    ],
+)
+def test_a_faulty_kernel_is_replaced_loudly(op, module, function, fault, monkeypatch, caplog):
+    real = getattr(getattr(selection, module), function)
+
+    def with_a_faulty_kernel(*arguments, kernel, **options):
+        result = real(*arguments, kernel="xla", **options)
+        return result if kernel == "xla" else (fault(result[0]), None) if op == "scan" else fault(result)
+
+    monkeypatch.setattr(getattr(selection, module), function, with_a_faulty_kernel)
+    assert verified(Kernels(**{op: "faulty"}), SMALL, "float32") == Kernels()
+    assert "KERNEL CHECK FAILED: faulty" in caplog.text

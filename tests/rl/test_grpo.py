@@ -1,0 +1,138 @@
+import dataclasses
+import math
+
+import jax
+import numpy as np
+import pytest
+
+from omni_jax.api.rl import RlSettings, rl
+from omni_jax.batch import Batch
+from omni_jax.demo.questions import write_questions
+from omni_jax.errors import UserError
+from omni_jax.rl.grpo import Grpo
+from omni_jax.rl.rewards import checked_reward, exact_match, load_reward, multiple_choice, number
+from omni_jax.sharding import MeshShape
+from omni_jax.train.optimizer import Optimizer
+from omni_jax.weights.lora import Lora
+from tests.support import write_jsonl
+
+
+def test_the_loss_of_a_case_worked_on_paper():
+    """Ratios 1.5 and 0.5 under advantages +2 and -1, clipped to [0.8, 1.2]. The last token is masked.
+
+    The four terms are min(3, 2.4), min(1, 1.6), min(-1.5, -1.2) and min(-0.5, -0.8), which sum to 1.1.
+    Only the first token differs from the reference, by a factor of 2: its divergence is 2 - ln 2 - 1.
+    """
+    logprobs = np.log([[0.3, 0.1, 0.3, 0.1, 0.9]])
+    values = {
+        "advantages": np.array([[2, 2, -1, -1, 50.0]]),
+        "old_logprobs": np.log([[0.2, 0.2, 0.2, 0.2, 1e-30]]),
+        "reference_logprobs": np.log([[0.6, 0.1, 0.3, 0.1, 0.01]]),
+    }
+    batch, grpo = Batch(None, None, None, np.array([[1, 1, 1, 1, 0]], bool), values=values), Grpo(kl_weight=0.1)
+    divergence = 1 - math.log(2)
+    expected = {"loss": -1.1 + 0.1 * divergence, "kl": divergence, "clipped_share": 2, "logprob_gap": math.log(2)}
+    assert jax.tree.map(float, grpo(logprobs, batch)) == pytest.approx(expected, rel=1e-5)
+    gradient = jax.grad(lambda logprobs: grpo(logprobs, batch)["loss"])(logprobs)
+    np.testing.assert_allclose(gradient, [[-0.1, -1, 1.5, 0, 0]], atol=1e-6)
+
+
+def test_advantages_are_standardised_in_groups_and_equal_rewards_give_zero():
+    np.testing.assert_allclose(
+        Grpo(group_size=3).advantages(np.array([1, 2, 3, 0.1, 0.1, 0.1])), [-1, 0, 1, 0, 0, 0], rtol=1e-5
+    )
+
+
+@pytest.mark.parametrize(
+    ("reward", "answer", "right", "wrong"),
+    [
+        (exact_match, "Red", ["red.", "<think>blue?</think> RED ", r"So \boxed{red}"], ["dark red", "<think>red", ""]),
+        (
+            multiple_choice,
+            "B",
+            ["B", "(b)", "I think it is B.", "A is wrong. The answer is B"],
+            ["A", "B or C", "Because"],
+        ),
+        (multiple_choice, 0, ["A", "A. A dog", "A is right"], ["A dog barks", "A or B", "The answer is A or B"]),
+        (number, 1200.5, ["1,200.50", "3 then 1200.5.", "2401/2"], ["1200", "-1200.5", "none", "1200.5 or 3"]),
+        (number, "-0.5", ["-.5", "x = -1/2"], ["0.5", "1-0.5"]),
+    ],
+)
+def test_built_in_rewards(reward, answer, right, wrong):
+    assert [reward(reply, {"answer": answer}) for reply in right + wrong] == [1] * len(right) + [0] * len(wrong)
+
+
+@pytest.mark.parametrize("value", ["1", None, math.nan, [1.0]])
+def test_a_reward_that_is_no_number_names_its_sample(value):
+    with pytest.raises(UserError, match=r"line 3.*not a finite number"):
+        checked_reward(lambda reply, row: value, "reply", {}, "line 3")
+
+
+def test_an_unknown_reward_is_refused():
+    with pytest.raises(UserError, match="exact_match"):
+        load_reward("tests.support:nothing")
+
+
+def length(reply, row):
+    return len(reply)
+
+
+def constant(reply, row):
+    return 0.1
+
+
+def raises(reply, row):
+    return row["missing"]
+
+
+@pytest.fixture
+def settings(small_model, tmp_path):
+    questions = write_questions(tmp_path, "train", ["image", "video", "audio"], each=1, seed=0)
+    return RlSettings(
+        model=small_model,
+        data=str(write_jsonl(tmp_path / "prompts.jsonl", [question.prompt() for question in questions])),
+        output=str(tmp_path / "run"),
+        reward=f"{__name__}:length",
+        steps=4,
+        batch_size=8,
+        grpo=Grpo(group_size=4),
+        max_new_tokens=12,
+        temperature=0.7,
+        top_p=0.9,
+        learning_rate=3e-3,
+        optimizer=Optimizer(warmup_share=0, final_share=1),
+    )
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"lora": Lora(rank=2), "grpo": Grpo(group_size=4, kl_weight=0.1), "accumulation": 2},
+        pytest.param({"mesh": MeshShape(1, 2, 2)}, marks=pytest.mark.slow),
+        pytest.param({"mesh": MeshShape(2, 1, 1), "video_pruning": 0.5}, marks=pytest.mark.slow),
+    ],
+)
+def test_sampler_and_trainer_agree_before_and_after_updates(settings, changes):
+    history = rl(dataclasses.replace(settings, **changes))
+    assert all(line["logprob_gap"] < 1e-4 and line["grad_norm"] > 0 for line in history)
+    if "lora" in changes:
+        assert history[0]["kl"] < 1e-9 < 1e-6 < history[-1]["kl"]
+
+
+def test_a_resumed_run_samples_the_same(settings, tmp_path):
+    rl(dataclasses.replace(settings, steps=1))
+    whole = rl(dataclasses.replace(settings, output=str(tmp_path / "whole")))
+    assert [(line["reward"], line["grad_norm"]) for line in rl(settings)] == [
+        (w["reward"], w["grad_norm"]) for w in whole
+    ]
+
+
+def test_equal_rewards_give_a_zero_gradient(settings):
+    (line,) = rl(dataclasses.replace(settings, reward=f"{__name__}:constant", steps=1))
+    assert (line["loss"], line["grad_norm"]) == (0, 0)
+
+
+def test_a_reward_that_raises_names_its_sample(settings):
+    with pytest.raises(UserError, match=r"prompts.jsonl, line \d.*'train-\w+-0', sample 0.*KeyError"):
+        rl(dataclasses.replace(settings, reward=f"{__name__}:raises"))
