@@ -3,6 +3,7 @@
 Plans follow from the index and the seed alone, so every host makes the same ones without talking.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -49,11 +50,15 @@ def _order(dataset: Dataset, seed: int | None) -> grain.MapDataset[int]:
         return examples
     if len(dataset.shares) < 2:
         return examples.shuffle(seed).repeat()
-    sources = [
-        examples[share.examples.start : share.examples.stop].shuffle((seed + number) % 2**32).repeat()
-        for number, share in enumerate(dataset.shares)
-    ]
+    sources = [_reshuffled(share.examples, [seed, number]) for number, share in enumerate(dataset.shares)]
     return grain.MapDataset.mix(sources, [share.weight for share in dataset.shares])
+
+
+def _reshuffled(examples: range, seed: list[int]) -> grain.MapDataset[int]:
+    """For ever. Grain's own shuffle takes tens of milliseconds a pass, and a small source makes thousands of passes."""
+    order = functools.lru_cache(1)(lambda number: np.random.default_rng([*seed, number]).permutation(len(examples)))
+    places = grain.MapDataset.range(len(examples)).repeat()
+    return places.map_with_index(lambda draw, place: examples[order(draw // len(examples))[place]])
 
 
 def _as_often_as_fits(footprints: Int[np.ndarray, "examples 4"], tokens: int) -> Int[np.ndarray, "examples 4"]:
