@@ -106,7 +106,7 @@ def read_chats():
     rows = map(json.loads, (REFERENCE / "chats.jsonl").read_text().splitlines())
     chats = {row["id"]: row["messages"] for row in rows}
     return chats | {
-        "text-2000": exchange(" ".join([chats["text-long"][1]["content"]] * 9)),
+        "text-2000": exchange(" ".join([chats["text-long"][1]["content"]] * 13)),
         "late-motion": exchange("what", "late_motion.mkv"),
         "two-videos": exchange("what", "steady_motion.mkv", "late_motion.mkv"),
     }

@@ -4,6 +4,7 @@ import itertools
 import json
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import av
 import numpy as np
@@ -27,7 +28,7 @@ SCORED = {
     "super_vl": ["text-turns", "images-three", "video-odd"],
     "nano_v2_vl": ["text-turns", "image-small", "image-large", "image-wide", "images-three", "video-odd"],
 }
-IMAGE_TOKEN, TURN_START, TURN_END, CONTROL_TOKENS = 18, 10, 11, 30
+TEXT_END, TURN_START, TURN_END, IMAGE_TOKEN, AUDIO_TOKEN = 2, 10, 11, 18, 27
 
 
 def write_golden(name, content):
@@ -61,6 +62,12 @@ def supervised(token_ids):
     return mask
 
 
+def resize_in_float64(x, *arguments, interpolate=torch.nn.functional.interpolate, **options):
+    """torch's float32 resize alone moves the ViT's gradients by 1.5e-4 of their norms."""
+    return interpolate(x.double(), *arguments, **options).to(x.dtype)
+
+
+@mock.patch("torch.nn.functional.interpolate", resize_in_float64)
 def gradients():
     model, total, count, mels = peer.load(CHECKPOINT), 0.0, 0, []
     for messages in list(CHATS.values())[:12]:
@@ -86,12 +93,12 @@ def gradients():
 
 @torch.no_grad()
 def greedy(model, inputs):
-    """Up to eight tokens, stopping before a near tie or a control token."""
+    """Up to eight tokens, stopping before a near tie, an end or a placeholder."""
     token_ids, logprobs = [], []
     for _ in range(8):
         so_far = torch.cat([inputs["input_ids"], torch.tensor([token_ids], dtype=torch.long)], 1)
         best = model(**inputs | {"input_ids": so_far}, use_cache=False).logits[0, -1].log_softmax(-1).topk(2)
-        if best.values[0] - best.values[1] < 0.02 or best.indices[0] < CONTROL_TOKENS:
+        if best.values[0] - best.values[1] < 0.004 or best.indices[0] in (TEXT_END, TURN_END, IMAGE_TOKEN, AUDIO_TOKEN):
             break
         token_ids.append(best.indices[0].item())
         logprobs.append(round(best.values[0].item(), 5))

@@ -60,7 +60,8 @@ def test_a_pattern_that_matches_nothing_is_an_error():
 
 
 def assert_every_adapter_gets_a_gradient(folder, ids, scan):
-    model = load_float32(folder, EVERY_LAYER, Execution(kernels=Kernels(scan=scan)))
+    recompute = "none" if scan == "pallas_gpu_interpret" else "all"  # JAX cannot recompute that interpreter's callbacks
+    model = load_float32(folder, EVERY_LAYER, Execution(kernels=Kernels(scan=scan), recompute=recompute))
     weights = {path: weight for path, weight in weights_of(model).items() if is_adapter(path)}
     gradients = jax.device_get(jax.jit(Step().gradients)(model, weights, batch_of(folder, [ids]))[0])
     assert len(gradients) == 2 * len(adaptable_layers(model))
