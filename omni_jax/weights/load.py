@@ -1,8 +1,7 @@
 """Fill a model from a checkpoint. Each device's shard is read straight from the files."""
 
-import itertools
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -73,19 +72,19 @@ def _read_shard(
 ) -> np.ndarray:
     index = tuple(slice(*piece.indices(size)) for piece, size in zip(index or (), target.shape, strict=True))
     shard = _aligned_empty(tuple(piece.stop - piece.start for piece in index), target.dtype)
-    first, rest = index[0], index[1:]
+    first, rest, rows_a_read = index[0], index[1:], max(1, _READ_BYTES // shard[:1].nbytes)
 
     def read_layer(row: int) -> None:
         shard[row] = stored[parts[first.start + row].name].read(rest)
 
-    def read_rows(rows: Collection[int]) -> None:
-        low, high = min(rows), max(rows) + 1
+    def read_rows(low: int) -> None:
+        high = min(low + rows_a_read, len(shard))
         shard[low:high] = stored[parts[0].name].read((slice(first.start + low, first.start + high), *rest))
 
     if parts[0].layer is not None:
         list(pool.map(read_layer, range(len(shard))))
     else:
-        list(pool.map(read_rows, itertools.batched(range(len(shard)), max(1, _READ_BYTES // shard[:1].nbytes))))
+        list(pool.map(read_rows, range(0, len(shard), rows_a_read)))
     return shard
 
 

@@ -10,10 +10,9 @@ from tests.goldens.ours import TOLERANCE, assert_same_scores, scores, write_chat
 from tests.support import CHECKPOINT
 
 GOLDEN = read_golden("pruning")
-RATES = [pytest.param("0.5", marks=pytest.mark.slow), "0.7"]
 
 
-@pytest.mark.parametrize("rate", RATES)
+@pytest.mark.parametrize("rate", [pytest.param("0.5", marks=pytest.mark.slow), "0.7"])
 def test_pruned_videos_packed_in_one_row_score_as_in_transformers(rate):
     assert_same_scores(scores(CHECKPOINT, GOLDEN[rate], video_pruning=float(rate)), GOLDEN[rate])
 
@@ -23,7 +22,8 @@ def test_pruned_videos_packed_in_one_row_score_alike_on_a_mesh():
     assert_same_scores(scores(CHECKPOINT, GOLDEN["0.5"], video_pruning=0.5, mesh=MeshShape(1, 2, 2)), GOLDEN["0.5"])
 
 
-@pytest.mark.parametrize("rate", RATES)
+@pytest.mark.slow
+@pytest.mark.parametrize("rate", ["0.5", "0.7"])
 def test_greedy_replies_to_pruned_videos_in_small_chunks_match_transformers(rate, tmp_path):
     data = write_chats(tmp_path, GOLDEN[rate], prompts=True)
     settings = GenerateSettings(

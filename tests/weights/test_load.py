@@ -54,7 +54,8 @@ def test_the_released_config_accounts_for_every_released_tensor_without_allocati
 
 
 @pytest.mark.parametrize(("mesh", "seed"), [((1, 1, 1), 0), ((2, 2, 2), 1)])
-def test_every_load_holds_the_files_own_bits(mesh, seed):
+def test_every_load_holds_the_files_own_bits(mesh, seed, monkeypatch):
+    monkeypatch.setattr("omni_jax.weights.load._READ_BYTES", 5000)  # so that a tensor takes several reads
     source = Source.open(str(CHECKPOINT))
     with on_mesh(*mesh):
         weights = jax.device_get(source.read(source.targets(source.build(Execution()), jax.sharding.get_mesh()), seed))
