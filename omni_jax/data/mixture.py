@@ -1,6 +1,7 @@
 """What `--data` names: one source, several with commas between, or a file that lists them. Each may have a weight."""
 
 import math
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,10 +25,11 @@ class Ingredient:
 
 def read_mixture(data: str, media_dir: Path | None = None, usual_split: str = "train") -> list[Ingredient]:
     base, path = Path.cwd(), local_path(data, Path.cwd())
-    if path.is_file() and _lists_sources(path):
+    exists = os.path.exists(path)  # noqa: PTH110 (Path's own raises on a long list of names)
+    if exists and path.is_file() and _lists_sources(path):
         base, entries = path.parent, _listed(path)
     else:
-        entries = [{"data": data}] if path.exists() else [_inline(text.strip()) for text in data.split(",")]
+        entries = [{"data": data}] if exists else [_inline(text.strip()) for text in data.split(",")]
     if len({entry.get("weight") is None for entry in entries}) > 1:
         raise UserError(f"In {data}, give every source a weight, or none.")
     return [
@@ -42,8 +44,8 @@ def read_mixture(data: str, media_dir: Path | None = None, usual_split: str = "t
 
 
 def _lists_sources(path: Path) -> bool:
-    if path.suffix != ".json":
-        return path.suffix in (".yaml", ".yml")
+    if path.suffix.lower() != ".json":
+        return path.suffix.lower() in (".yaml", ".yml")
     with path.open("rb") as file:
         return bool(_JSON_MIXTURE.match(file.read(256)))
 

@@ -4,6 +4,7 @@ import base64
 import html
 import io
 import itertools
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -21,6 +22,7 @@ from omni_jax.inputs.example import Clip, Example, Grid, Span
 from omni_jax.inputs.processor import Processor
 
 _SPANS_DRAWN = 16  # of one example
+_LOSSLESS_PIXELS = 2**17  # a page of full-sized photographs would be 100 MB as PNG
 _HEAD = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><title>Examples as the model sees them</title>
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
@@ -102,6 +104,6 @@ def _spectrogram(mel: Float[np.ndarray, "frames bands"]) -> UInt8[np.ndarray, "b
 
 
 def _image_element(picture: UInt8[np.ndarray, "height width *channels"]) -> str:
-    file = io.BytesIO()
-    Image.fromarray(picture).save(file, "PNG")
-    return f'<img alt="" src="data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}">'
+    file, kind = io.BytesIO(), "png" if math.prod(picture.shape[:2]) <= _LOSSLESS_PIXELS else "jpeg"
+    Image.fromarray(picture).save(file, kind, quality=90)
+    return f'<img alt="" src="data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}">'

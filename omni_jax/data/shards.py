@@ -36,7 +36,7 @@ class Shard(Container):
                 yield Place(number, next(sample).header)
 
     def read(self, place: Place) -> Any:
-        key, sample = next(itertools.groupby(members(self.path, place.offset), _key))
+        key, sample = next(itertools.groupby(members(self.path, place.offset), _key), ("", ()))
         by_suffix = {member.name[len(key) + 1 :]: member for member in sorted(sample, key=_natural_order)}
         by_suffix = {suffix: member for suffix, member in by_suffix.items() if suffix in self.fields or not self.fields}
         for member in by_suffix.values():
@@ -77,7 +77,8 @@ def _read_row(by_suffix: dict[str, Member]) -> Json:
     found = [suffix for suffix, member in by_suffix.items() if _extension(member) == "json"]
     found = [suffix for suffix in _CHAT_SUFFIXES if suffix in found][:1] or found
     if len(found) != 1:
-        raise UserError(f"a sample needs one .json member with its chat, and this has {', '.join(by_suffix) or 'none'}")
+        has = ", ".join(by_suffix) or "none"
+        raise UserError(f"a sample needs one .json member, next to its media in the tar, and this one has {has}")
     row = parse_row(by_suffix[found[0]].open().read())
     return {"messages": row} if isinstance(row, list) else expect(row, dict, "the row")
 

@@ -62,5 +62,8 @@ def members(archive: Path, offset: int = 0) -> Iterator[Member]:
                         yield Member(
                             archive, entry.name.removeprefix("./"), entry.offset, entry.offset_data, entry.size
                         )
+                file.seek(tar.offset)  # tarfile takes a damaged or missing header for the end
+                if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+                    raise tarfile.ReadError(f"it breaks off at byte {tar.offset:,}")
     except tarfile.TarError as error:
         raise UserError(f"{archive} is not a whole, uncompressed tar file: {error}") from None

@@ -25,6 +25,7 @@ MAX_HOURS = 24
 _SHORTEST_TAIL = SAMPLE_RATE // 10
 _LENGTH_TOLERANCE = SAMPLE_RATE // 4  # a lossy codec's packets tell its length only roughly
 _SAME_SOUND_CORRELATION = 0.7  # of standardised features
+_CODEC_DELAY_FRAMES = 8  # an MP3 that does not state its encoder's delay starts up to this late
 _EXACT_HEADERS = ("wav", "flac")
 _FFT, _WINDOW, _PRE_EMPHASIS = 512, 400, 0.97
 _BLOCK_FRAMES = 256  # of the spectrogram at a time, so that they stay in cache
@@ -127,7 +128,9 @@ def same_sound(first: Sequence[Clip], second: Sequence[Clip]) -> bool:
         return first[0].source == second[0].source
     a, b = (read_clips(clips[:1], 16)[0] for clips in (first, second))
     frames = min(len(a), len(b))
-    return bool((a[:frames] * b[:frames]).mean() > _SAME_SOUND_CORRELATION)
+    lags = range(min(_CODEC_DELAY_FRAMES, frames // 4) + 1)
+    correlations = ((x[lag:frames] * y[: frames - lag]).mean() for x, y in ((a, b), (b, a)) for lag in lags)
+    return bool(max(correlations) > _SAME_SOUND_CORRELATION)
 
 
 @functools.cache

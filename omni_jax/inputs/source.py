@@ -29,7 +29,7 @@ class Media:
 
 
 def source_name(source: Source) -> str:
-    return f"{len(source)} bytes of inline media" if isinstance(source, bytes) else str(source)
+    return f"{len(source)} bytes of inline media" if isinstance(source, bytes) else f"{source!s:.500}"
 
 
 @contextmanager

@@ -71,7 +71,7 @@ def test_the_page_shows_resized_images_marks_replies_and_keeps_text_as_text(mode
     page = Page(tmp_path / "a.html")
     assert not page.tags & {"script", "i", "u"} and "<i>.png" in page.text["pre"]
     assert page.text["h2"] == f"{MARKUP}2" and f"\n{MARKUP}<|im_end|>" in page.text["pre"]
-    assert page.text["mark"] == f"é{MARKUP}<|im_end|>red<|im_end|>"
+    assert page.text["mark"] == f"markedé{MARKUP}<|im_end|>red<|im_end|>"  # the legend comes first
     np.testing.assert_array_equal(page.pictures[0], Image.open(exact))
     assert len(page.pictures) == 2 and page.pictures[1].shape[0] < 256
     assert list(found.shrunk) == [1] and "line 2: from " in found.shrunk[1]

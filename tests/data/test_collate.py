@@ -24,8 +24,8 @@ def reference():
 
 @pytest.fixture
 def decoded(monkeypatch):
-    counts, read = Counter(), lazy._read
-    monkeypatch.setattr(lazy, "_read", lambda items, config: counts.update(items) or read(items, config))
+    counts, read = Counter(), lazy.read_items
+    monkeypatch.setattr(lazy, "read_items", lambda items, config: counts.update(items) or read(items, config))
     return counts
 
 

@@ -33,10 +33,12 @@ def test_a_bad_row_is_named_by_file_place_and_cause(tmp_path, suffix, place):
     assert [example.id for example in dataset] == [1, 3]
 
 
-@pytest.mark.parametrize("suffix", ["json", "parquet", "array_record", "tar"])
-def test_a_file_cut_short_is_refused_by_name(tmp_path, suffix):
+@pytest.mark.parametrize(
+    ("suffix", "end"), [("json", -1), ("parquet", 100), ("array_record", 100), ("tar", 1540), ("tar", 2048)]
+)
+def test_a_file_cut_short_is_refused_by_name(tmp_path, suffix, end):
     path = WRITERS[suffix](tmp_path / f"a.{suffix}", [EXCHANGE] * 3)
-    path.write_bytes(path.read_bytes()[: {"json": -1, "tar": 1540}.get(suffix, 100)])
+    path.write_bytes(path.read_bytes()[:end])
     with pytest.raises(UserError, match=f"a.{suffix}"):
         opened(path, skip_bad_rows=True)
 
