@@ -78,7 +78,7 @@ def _leave(status: int, message: str) -> NoReturn:
 
 def run(command: Callable[[Sequence[str]], object], arguments: Sequence[str] | None = None) -> None:
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-    logging.basicConfig(format="%(message)s")
+    logging.basicConfig(format="%(message)s", force=True)  # an import has set one up already
     logging.getLogger("omni_jax").setLevel(logging.INFO)
     try:
         command(sys.argv[1:] if arguments is None else arguments)

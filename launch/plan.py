@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import jax
 
 from launch.command import UnknownSettings, parse, run
-from omni_jax.api.plan import PlanSettings, RlPlanSettings, plan
+from omni_jax.api.plan import PlanSettings, RlPlanSettings, plan_job
 from omni_jax.api.results import write_results
 
 
@@ -16,7 +16,7 @@ def main(arguments: Sequence[str]) -> None:
         settings = parse(PlanSettings, __doc__, arguments)
     except UnknownSettings:
         settings = parse(RlPlanSettings, __doc__, arguments)
-    result = plan(settings)
+    result = plan_job(settings)
     print(result)
     if settings.output:
         write_results([dataclasses.asdict(result)], settings.output, data=settings.data)

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 from launch.command import parse, run
 from omni_jax.api.demo import rl_demo
-from omni_jax.api.rl import RlSettings, rl
+from omni_jax.api.rl import RlSettings, reinforce
 
 
 def main(arguments: Sequence[str]) -> None:
     settings = parse(RlSettings, __doc__, arguments)
     if settings.model or settings.data:
-        rl(settings)
+        reinforce(settings)
     else:
         rl_demo(parse(RlSettings, __doc__, ["--config", "demo_rl", *arguments]))
 

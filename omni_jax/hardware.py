@@ -16,6 +16,7 @@ from omni_jax.errors import UserError
 from omni_jax.sharding import AXES, MeshShape
 
 GIB = 2**30
+USABLE_SHARE = 0.95  # of a device's memory; the rest goes to the driver and the collectives' library
 
 
 class Chip(NamedTuple):

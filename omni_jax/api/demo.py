@@ -6,10 +6,10 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from omni_jax.api.generate import GenerateSettings, generate
-from omni_jax.api.rl import RlSettings, rl
+from omni_jax.api.generate import GenerateSettings, generate_replies
+from omni_jax.api.rl import RlSettings, reinforce
 from omni_jax.api.session import ModelSettings, required
-from omni_jax.api.train import TrainSettings, train
+from omni_jax.api.train import TrainSettings, fine_tune
 from omni_jax.demo.media import TASKS
 from omni_jax.demo.model import write_model
 from omni_jax.demo.questions import with_shuffled_media, write_questions, write_rows
@@ -33,16 +33,16 @@ def _on_the_same_devices(settings: ModelSettings, model: str | None) -> dict[str
 
 def _replies(settings: ModelSettings, model: str | None, prompts: str) -> list[str]:
     asking = GenerateSettings(**_on_the_same_devices(settings, model), data=prompts, temperature=0, max_new_tokens=8)
-    return [row["text"] for row in generate(asking)]
+    return [row["text"] for row in generate_replies(asking)]
 
 
 def train_demo(settings: TrainSettings) -> dict[str, tuple[float, float]]:
-    """Teach a small model to see and hear. Returns each modality's held-out accuracy, with true and shuffled media."""
+    """Teach a small model to see and hear. Returns each modality's held-out accuracy: as is, and shuffled."""
     folder = _files_folder(settings)
     log.info("Writing pictures, videos, sounds and an untrained model to %s.", folder)
     lessons = write_questions(folder, "train", TASKS, each=400, seed=0)
     held_out = write_questions(folder, "test", TASKS, each=64, seed=1)
-    train(
+    fine_tune(
         dataclasses.replace(
             settings,
             model=write_model(folder / "model"),
@@ -69,7 +69,7 @@ def train_demo(settings: TrainSettings) -> dict[str, tuple[float, float]]:
 
 
 def rl_demo(settings: RlSettings) -> tuple[float, float]:
-    """Teach a model that only guesses to name colours, by reward alone. Returns its held-out reward before and after."""
+    """Teach a guessing model to name colours, by reward alone. Returns its held-out reward before and after."""
     folder = _files_folder(settings)
     lessons = write_questions(folder, "train", ["image"], each=512, seed=0)
     held_out = write_questions(folder, "test", ["image"], each=64, seed=1)
@@ -78,7 +78,7 @@ def rl_demo(settings: RlSettings) -> tuple[float, float]:
     guesser = str(folder / "guesser")
     guesses = write_rows(folder / "guesses.jsonl", (question.chat() for question in with_shuffled_media(lessons)))
     devices = _on_the_same_devices(settings, write_model(folder / "model"))
-    train(
+    fine_tune(
         TrainSettings(
             **devices,
             data=guesses,
@@ -93,7 +93,7 @@ def rl_demo(settings: RlSettings) -> tuple[float, float]:
 
     prompts = write_rows(folder / "prompts.jsonl", (question.prompt() for question in lessons))
     tests = write_rows(folder / "test.jsonl", (question.prompt() for question in held_out))
-    history = rl(dataclasses.replace(settings, model=guesser, data=prompts, eval_data=tests))
+    history = reinforce(dataclasses.replace(settings, model=guesser, data=prompts, eval_data=tests))
     before, after = (
         mean(
             question.answer == reply for question, reply in zip(held_out, _replies(settings, model, tests), strict=True)
@@ -101,8 +101,6 @@ def rl_demo(settings: RlSettings) -> tuple[float, float]:
         for model in (guesser, settings.output)
     )
     rewards = [line["reward"] for line in history]
-    print(
-        f"\nReward in training: {mean(rewards[:3]):.2f} in the first three steps, {mean(rewards[-5:]):.2f} in the last five."
-    )
+    print(f"\nReward in the first three steps: {mean(rewards[:3]):.2f}. In the last five: {mean(rewards[-5:]):.2f}.")
     print(f"Reward on held-out pictures: {before:.2f} before, {after:.2f} after.")
     return before, after

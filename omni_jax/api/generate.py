@@ -152,7 +152,7 @@ def as_json(completion: Completion) -> Json:
     }
 
 
-def generate(settings: GenerateSettings) -> Iterator[Json]:
+def generate_replies(settings: GenerateSettings) -> Iterator[Json]:
     """Reply to every prompt, in input order: id, text, token_ids, logprobs, prompt_length and finish_reason."""
     if not settings.data:
         chat = settings.chat()

@@ -15,7 +15,7 @@ from omni_jax.api.train import TrainSettings
 from omni_jax.batch import Batch, Bucket
 from omni_jax.data.buckets import largest_bucket
 from omni_jax.data.collate import batch_shapes
-from omni_jax.hardware import GIB, Hardware, absent_mesh
+from omni_jax.hardware import GIB, USABLE_SHARE, Hardware, absent_mesh
 from omni_jax.inputs.processor import Processor
 from omni_jax.ops.kernels import Kernels
 from omni_jax.plan.collectives import collectives
@@ -25,8 +25,6 @@ from omni_jax.train.step import train_step
 from omni_jax.train.trainer import Trainer
 
 log = logging.getLogger(__name__)
-
-_USABLE_SHARE = 0.95  # the rest goes to the driver and the collectives' library
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,7 +112,7 @@ def lower_step(settings: PlanSettings) -> LoweredStep:
     return LoweredStep(program, trainer, batch, memory, buckets, dict(mesh.shape))
 
 
-def plan(settings: PlanSettings) -> Plan:
+def plan_job(settings: PlanSettings) -> Plan:
     """Compile the training step for the named GPUs, or lower it for the named TPUs, and report what it needs."""
     step = lower_step(settings)
     name = required(settings.hardware, "hardware")
@@ -133,7 +131,7 @@ def plan(settings: PlanSettings) -> Plan:
         traffic = dict(sorted(sent.items()))
     else:
         memory[WORKING] = estimated_working_bytes(step.trainer, step.batch)
-    peak, capacity = sum(memory.values()), int(_USABLE_SHARE * hardware.chip.memory_bytes)
+    peak, capacity = sum(memory.values()), int(USABLE_SHARE * hardware.chip.memory_bytes)
     return Plan(
         hardware=name,
         mesh=step.mesh,

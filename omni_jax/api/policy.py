@@ -24,7 +24,7 @@ from omni_jax.weights.source import absolute_path
 
 
 class Policy:
-    """`loss(logprobs, batch)` returns {"loss": a sum over tokens, ...}; a step divides by the batch's supervised tokens.
+    """`loss(logprobs, batch)` returns {"loss": a sum, ...}; a step divides each by its supervised tokens.
 
     Router biases stay fixed. With `settings.output`, `save` writes there and a new Policy resumes from there.
     """

@@ -40,6 +40,7 @@ class RlSettings(SamplingSettings, TrainSettings):
     top_p: float | None = 1.0
     learning_rate: float | None = 1e-6
     router_bias_rate: float = 0.0
+    mtp_loss_weight: float = 0.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -68,7 +69,7 @@ class RlSettings(SamplingSettings, TrainSettings):
         return dataclasses.replace(self._for_prompts(), max_buckets=1).planner(dataset, seed)
 
 
-def rl(settings: RlSettings) -> list[Figures]:
+def reinforce(settings: RlSettings) -> list[Figures]:
     """Raise a reward with GRPO. Returns the lines of metrics.jsonl."""
     required(settings.output, "output")
     reward = load_reward(required(settings.reward, "reward"))

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import math
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -13,6 +14,7 @@ from jax.sharding import Mesh
 from omni_jax.cache import cache_folder
 from omni_jax.config import OmniConfig
 from omni_jax.errors import UserError
+from omni_jax.hardware import USABLE_SHARE
 from omni_jax.inputs.processor import Processor
 from omni_jax.model.layers import Execution, Recompute
 from omni_jax.ops.selection import KernelRequest, choose_kernels, verified
@@ -95,6 +97,9 @@ def required[T](value: T | None, flag: str) -> T:
 
 def _start_jax(settings: ModelSettings) -> None:
     hosts = settings.hosts
+    # By default JAX takes only 75% of a GPU, which is less than a plan counts on.
+    if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:
+        os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", str(USABLE_SHARE))
     # This setting acts only on the CPU, and JAX refuses it once it has started, as in a notebook.
     with contextlib.suppress(RuntimeError):
         if (devices := math.prod(settings.mesh.sizes(1)) // hosts.count) > max(1, jax.config.jax_num_cpu_devices):

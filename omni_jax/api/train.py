@@ -182,7 +182,7 @@ def run_training(
     return reporter.history
 
 
-def train(settings: TrainSettings) -> list[Figures]:
+def fine_tune(settings: TrainSettings) -> list[Figures]:
     """Fine-tune a model on chats. Returns the lines of metrics.jsonl."""
     required(settings.output, "output")
     with open_session(settings, settings.recompute) as session:

@@ -33,7 +33,7 @@ class Execution:
     def recomputed[F: Callable[..., Any]](self, layer: F) -> F:
         if self.recompute == "none":
             return layer
-        kept = ("projection",) if self.recompute == "selective" else ()
+        kept = ("projection", "attention") if self.recompute == "selective" else ()
         return jax.checkpoint(layer, policy=jax.checkpoint_policies.save_only_these_names("routing", *kept))  # type: ignore[return-value]
 
 

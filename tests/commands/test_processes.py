@@ -9,7 +9,7 @@ import time
 import pytest
 from etils import epath
 
-from omni_jax.api.train import TrainSettings, train
+from omni_jax.api.train import TrainSettings, fine_tune
 from omni_jax.demo.questions import write_questions
 from omni_jax.train.metrics import read_metrics
 from omni_jax.weights.run import latest_step
@@ -58,7 +58,7 @@ def job(small_model, tmp_path):
 
 
 def uninterrupted(job, tmp_path):
-    return train(TrainSettings(**job | {"output": str(tmp_path / "whole")}))
+    return fine_tune(TrainSettings(**job | {"output": str(tmp_path / "whole")}))
 
 
 def test_a_run_killed_with_sigkill_resumes_to_the_same_losses(job, tmp_path):
@@ -68,7 +68,7 @@ def test_a_run_killed_with_sigkill_resumes_to_the_same_losses(job, tmp_path):
         process.kill()
         process.wait()
     assert 0 < latest_step(epath.Path(job["output"])) < STEPS
-    train(TrainSettings(**job))
+    fine_tune(TrainSettings(**job))
     assert losses(job["output"]) == expected
 
 
@@ -89,7 +89,7 @@ def test_a_failing_job_exits_names_the_row_and_keeps_its_checkpoint(job, tmp_pat
     log = (tmp_path / "host0.log").read_text()
     assert "could not be decoded" in log and "chats.jsonl, line" in log and "Traceback" not in log
     steps = latest_step(epath.Path(job["output"])) + 1
-    assert train(TrainSettings(**job | {"data": str(good), "steps": steps}))[-1]["step"] == steps
+    assert fine_tune(TrainSettings(**job | {"data": str(good), "steps": steps}))[-1]["step"] == steps
 
 
 @pytest.fixture
@@ -131,7 +131,7 @@ def test_when_one_host_is_killed_the_other_fails_and_the_checkpoint_is_whole(job
         processes[victim].kill()
         assert processes[1 - victim].wait(200) != 0
     steps = latest_step(run) + 1
-    assert train(TrainSettings(**job | {"steps": steps}))[-1]["step"] == steps
+    assert fine_tune(TrainSettings(**job | {"steps": steps}))[-1]["step"] == steps
 
 
 @pytest.mark.slow

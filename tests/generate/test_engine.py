@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from launch import generate as command
-from omni_jax.api.generate import GenerateSettings, Generator, generate
+from omni_jax.api.generate import GenerateSettings, Generator, generate_replies
 from omni_jax.data.collate import place
 from omni_jax.errors import UserError
 from omni_jax.generate import programs
@@ -83,7 +83,7 @@ def test_scoring_reproduces_the_sampler_even_after_a_sampled_placeholder():
     """Each prompt's last chunk is padded, slots are reused, and one reply follows a placeholder that is mere text."""
     image = PROMPTS["image-small"]
     stray = dataclasses.replace(
-        image, token_ids=np.append(image.token_ids, 18), loss_mask=np.append(image.loss_mask, False)
+        image, token_ids=np.append(image.token_ids, np.int32(18)), loss_mask=np.append(image.loss_mask, False)
     )
     sampling = Sampling(max_new_tokens=20, temperature=0.7, top_p=0.9)
     done = list(engine_for(chunk=7).complete(Request(prompt, sampling, 2) for prompt in [*PROMPTS.values(), stray]))
@@ -183,4 +183,4 @@ def test_defaults_come_from_the_checkpoint_and_thinking_can_be_turned_off():
 def test_a_prompt_that_cannot_fit_is_refused_with_both_numbers(tmp_path):
     data = write_jsonl(tmp_path / "prompts.jsonl", read_jsonl(REFERENCE / "prompts.jsonl")[:1])
     with pytest.raises(UserError, match=r"24 tokens.* 20"):
-        generate(GenerateSettings(model=str(CHECKPOINT), data=str(data), seq_len=20))
+        generate_replies(GenerateSettings(model=str(CHECKPOINT), data=str(data), seq_len=20))

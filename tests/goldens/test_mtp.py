@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from omni_jax.api.export import ExportSettings, export
-from omni_jax.api.train import TrainSettings, train
+from omni_jax.api.train import TrainSettings, fine_tune
 from omni_jax.batch import Batch
 from omni_jax.model.layers import Execution
 from omni_jax.model.mtp import one_token_on
@@ -83,7 +83,9 @@ def test_the_head_changes_only_when_its_loss_is_on(folder, weight, freeze, train
 @pytest.mark.slow
 def test_training_lowers_the_mtp_loss_and_the_export_holds_the_new_head(folder, tmp_path):
     run, data = str(tmp_path / "run"), write_chats(tmp_path, PACKED[0])
-    lines = train(TrainSettings(model=str(folder), data=data, output=run, steps=3, batch_size=1, learning_rate=3e-3))
+    lines = fine_tune(
+        TrainSettings(model=str(folder), data=data, output=run, steps=3, batch_size=1, learning_rate=3e-3)
+    )
     assert lines[-1]["mtp_loss"] < lines[0]["mtp_loss"]
     export(ExportSettings(model=run, output=str(tmp_path / "export")))
     before, after = (load_file(place / "model.safetensors") for place in (folder, tmp_path / "export"))

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from omni_jax.api.generate import GenerateSettings, generate
+from omni_jax.api.generate import GenerateSettings, generate_replies
 from omni_jax.sharding import MeshShape
 from tests.goldens.family import read_golden
 from tests.goldens.ours import TOLERANCE, assert_same_scores, scores, write_chats
@@ -29,7 +29,7 @@ def test_greedy_replies_to_pruned_videos_in_small_chunks_match_transformers(rate
     settings = GenerateSettings(
         model=str(CHECKPOINT), data=data, video_pruning=float(rate), temperature=0, max_new_tokens=8, prefill_chunk=7
     )
-    for id_, row in zip(GOLDEN[rate], generate(settings), strict=True):
+    for id_, row in zip(GOLDEN[rate], generate_replies(settings), strict=True):
         expected = GOLDEN[rate][id_]["greedy"]
         count = len(expected["token_ids"])
         assert row["token_ids"][:count] == expected["token_ids"], id_

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from omni_jax.api.generate import GenerateSettings, generate
+from omni_jax.api.generate import GenerateSettings, generate_replies
 from omni_jax.model.state import weights_of
 from omni_jax.train.step import Step, trainable_paths
 from omni_jax.weights.names import tensors
@@ -38,7 +38,7 @@ def test_a_sibling_gives_the_log_probabilities_of_transformers(name, tmp_path):
 def test_tiny_and_huge_time_steps_stay_unclamped_through_a_long_prefill_and_decoding(tmp_path):
     expected, folder = read_golden("nemotron_h")["greedy"], write_sibling(tmp_path / "model", "nemotron_h")
     data, count = write_chats(tmp_path, ["text-2000"], prompts=True), len(expected["token_ids"])
-    (row,) = generate(
+    (row,) = generate_replies(
         GenerateSettings(model=str(folder), data=data, temperature=0, max_new_tokens=count, prefill_chunk=512)
     )
     assert row["prompt_length"] > 2000

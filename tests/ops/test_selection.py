@@ -1,3 +1,5 @@
+import types
+
 import pytest
 
 from omni_jax.config import OmniConfig
@@ -32,12 +34,12 @@ def test_a_sound_kernel_passes_its_check():
     ],
 )
 def test_a_faulty_kernel_is_replaced_loudly(op, module, function, fault, monkeypatch, caplog):
-    real = getattr(getattr(selection, module), function)
+    real = getattr(selection, module)
 
     def with_a_faulty_kernel(*arguments, kernel, **options):
-        result = real(*arguments, kernel="xla", **options)
+        result = getattr(real, function)(*arguments, kernel="xla", **options)
         return result if kernel == "xla" else (fault(result[0]), None) if op == "scan" else fault(result)
 
-    monkeypatch.setattr(getattr(selection, module), function, with_a_faulty_kernel)
+    monkeypatch.setattr(selection, module, types.SimpleNamespace(**{function: with_a_faulty_kernel}))
     assert verified(Kernels(**{op: "faulty"}), SMALL, "float32") == Kernels()
     assert "KERNEL CHECK FAILED: faulty" in caplog.text

@@ -10,7 +10,7 @@ import pytest
 
 from launch import plan as command
 from launch.command import parse
-from omni_jax.api.plan import PlanSettings, RlPlanSettings, lower_step, plan
+from omni_jax.api.plan import PlanSettings, RlPlanSettings, lower_step, plan_job
 from omni_jax.errors import UserError
 from omni_jax.hardware import GIB
 from omni_jax.ops.kernels import Kernels
@@ -66,7 +66,7 @@ def test_a_tpu_plan_of_a_dataset_is_marked_as_an_estimate(tmp_path, capsys):
 @pytest.mark.parametrize(("hardware", "cause"), [("b7-8", "Unknown hardware"), ("v6e-8", "16 devices")])
 def test_wrong_hardware_is_refused(hardware, cause):
     with pytest.raises(UserError, match=cause):
-        plan(settings("sft_64k_h100_16", RELEASED, hardware))
+        plan_job(settings("sft_64k_h100_16", RELEASED, hardware))
 
 
 @pytest.mark.slow
@@ -80,7 +80,7 @@ def test_the_released_step_lowers_for_tpu_pods(recipe, hardware):
 
 @pytest.mark.slow
 def test_a_job_that_does_not_fit_gets_advice(few_layers):
-    result = plan(settings("sft_v6e_256", few_layers, "v5e-4", "--batch_size", "32"))
+    result = plan_job(settings("sft_v6e_256", few_layers, "v5e-4", "--batch_size", "32"))
     assert not result.fits and "--accumulation 32" in str(result)
 
 

@@ -5,7 +5,7 @@ import jax
 import numpy as np
 import pytest
 
-from omni_jax.api.rl import RlSettings, rl
+from omni_jax.api.rl import RlSettings, reinforce
 from omni_jax.batch import Batch
 from omni_jax.demo.questions import write_questions
 from omni_jax.errors import UserError
@@ -108,31 +108,33 @@ def settings(small_model, tmp_path):
     "changes",
     [
         {},
-        {"lora": Lora(rank=2), "grpo": Grpo(group_size=4, kl_weight=0.1), "accumulation": 2},
+        pytest.param(
+            {"lora": Lora(rank=2), "grpo": Grpo(group_size=4, kl_weight=0.1), "accumulation": 2}, marks=pytest.mark.slow
+        ),
         pytest.param({"mesh": MeshShape(1, 2, 2)}, marks=pytest.mark.slow),
         pytest.param({"mesh": MeshShape(2, 1, 1), "video_pruning": 0.5}, marks=pytest.mark.slow),
     ],
 )
 def test_sampler_and_trainer_agree_before_and_after_updates(settings, changes):
-    history = rl(dataclasses.replace(settings, **changes))
+    history = reinforce(dataclasses.replace(settings, **changes))
     assert all(line["logprob_gap"] < 1e-4 and line["grad_norm"] > 0 for line in history)
     if "lora" in changes:
         assert history[0]["kl"] < 1e-9 < 1e-6 < history[-1]["kl"]
 
 
 def test_a_resumed_run_samples_the_same(settings, tmp_path):
-    rl(dataclasses.replace(settings, steps=1))
-    whole = rl(dataclasses.replace(settings, output=str(tmp_path / "whole")))
-    assert [(line["reward"], line["grad_norm"]) for line in rl(settings)] == [
+    reinforce(dataclasses.replace(settings, steps=1))
+    whole = reinforce(dataclasses.replace(settings, output=str(tmp_path / "whole")))
+    assert [(line["reward"], line["grad_norm"]) for line in reinforce(settings)] == [
         (w["reward"], w["grad_norm"]) for w in whole
     ]
 
 
 def test_equal_rewards_give_a_zero_gradient(settings):
-    (line,) = rl(dataclasses.replace(settings, reward=f"{__name__}:constant", steps=1))
+    (line,) = reinforce(dataclasses.replace(settings, reward=f"{__name__}:constant", steps=1))
     assert (line["loss"], line["grad_norm"]) == (0, 0)
 
 
 def test_a_reward_that_raises_names_its_sample(settings):
     with pytest.raises(UserError, match=r"prompts.jsonl, line \d.*'train-\w+-0', sample 0.*KeyError"):
-        rl(dataclasses.replace(settings, reward=f"{__name__}:raises"))
+        reinforce(dataclasses.replace(settings, reward=f"{__name__}:raises"))

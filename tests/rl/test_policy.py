@@ -118,7 +118,7 @@ def test_padding_on_both_sides_filled_with_noise_changes_nothing(policy):
 
 
 def test_a_policy_samples_from_its_live_weights_saves_and_resumes(small_model, tmp_path):
-    settings = TrainSettings(model=small_model, output=str(tmp_path), seq_len=256)
+    settings = TrainSettings(model=small_model, output=str(tmp_path), seq_len=512)
     policy = Policy(settings, weighted_loss)
     batch = multimodal_batch(policy)
     request = Request(Example(0, np.array([5, 6]), np.zeros(2, bool)), Sampling(max_new_tokens=2))

@@ -9,7 +9,7 @@ import pytest
 from etils import epath
 
 from omni_jax.api.score import ScoreSettings, score
-from omni_jax.api.train import TrainSettings, train
+from omni_jax.api.train import TrainSettings, fine_tune
 from omni_jax.data.buckets import bucket_for
 from omni_jax.data.collate import collate, place
 from omni_jax.errors import UserError
@@ -61,7 +61,7 @@ def saved_weights(model):
 
 
 def test_a_run_learns_and_reports(settings, tmp_path):
-    history = train(changed(settings, steps=12, eval_data=settings.data, eval_every=8, profile=True))
+    history = fine_tune(changed(settings, steps=12, eval_data=settings.data, eval_every=8, profile=True))
     assert read_jsonl(tmp_path / "run" / "metrics.jsonl") == history
     assert [line["step"] for line in history] == list(range(1, 13))
     assert [line["step"] for line in history if "eval_loss" in line] == [8, 12]
@@ -82,26 +82,26 @@ def test_eval_accuracy_counts_replies_that_are_right_in_every_token(settings, tm
 
     data = write_jsonl(tmp_path / "red.jsonl", [chat("red", "red")] * 8)
     held_out = write_jsonl(tmp_path / "test.jsonl", [chat("red", "red1"), chat("red", "red")])
-    history = train(changed(settings, data=str(data), eval_data=str(held_out), steps=25))
+    history = fine_tune(changed(settings, data=str(data), eval_data=str(held_out), steps=25))
     assert history[-1]["eval_accuracy"] == 0.75
 
 
 def test_by_default_a_run_is_one_pass(settings):
-    assert len(train(changed(settings, steps=None, packing=False))) == 6
+    assert len(fine_tune(changed(settings, steps=None, packing=False))) == 6
 
 
 @pytest.mark.parametrize("stop", [2, 3])  # within an epoch, and at its end
 def test_a_resumed_run_repeats_an_uninterrupted_one_exactly(settings, tmp_path, stop):
     whole = changed(settings, output=str(tmp_path / "whole"))
-    train(changed(settings, steps=stop))
-    assert losses(train(settings)) == losses(train(whole))
+    fine_tune(changed(settings, steps=stop))
+    assert losses(fine_tune(settings)) == losses(fine_tune(whole))
     np.testing.assert_equal(saved_weights(settings.output), saved_weights(whole.output))
-    assert losses(train(settings)) == losses(read_jsonl(tmp_path / "whole" / "metrics.jsonl"))  # nothing left to do
+    assert losses(fine_tune(settings)) == losses(read_jsonl(tmp_path / "whole" / "metrics.jsonl"))  # nothing left to do
 
 
 def test_a_run_resumes_on_another_mesh_in_that_meshs_layout(settings, tmp_path):
-    expected = train(changed(settings, output=str(tmp_path / "whole")))
-    train(changed(settings, steps=2, mesh=MeshShape(2, 1, 4)))
+    expected = fine_tune(changed(settings, output=str(tmp_path / "whole")))
+    fine_tune(changed(settings, steps=2, mesh=MeshShape(2, 1, 4)))
     with on_mesh(8):
         source, run = Source.open(settings.model), SavedRun.open(epath.Path(settings.output))
         frozen = settings.frozen_parts(())
@@ -109,11 +109,11 @@ def test_a_run_resumes_on_another_mesh_in_that_meshs_layout(settings, tmp_path):
         state = shapes.loaded(source, 0, run).state
         assert jax.tree.all(jax.tree.map(lambda array, like: array.sharding == like.sharding, state, shapes.state))
         assert state.moments.nu["language.lm_head"].addressable_shards[0].data.shape == (384 // 8, 64)
-    assert losses(train(settings)) == pytest.approx(losses(expected), rel=1e-5)
+    assert losses(fine_tune(settings)) == pytest.approx(losses(expected), rel=1e-5)
 
 
 def test_resuming_with_other_data_model_or_order_is_refused_and_loses_nothing(settings, tmp_path):
-    train(changed(settings, steps=1))
+    fine_tune(changed(settings, steps=1))
     before = {path: path.read_bytes() for path in (tmp_path / "run").rglob("*") if path.is_file()}
     other_model = shutil.copytree(settings.model, tmp_path / "other")
     write_random_weights(other_model, seed=1)
@@ -127,17 +127,17 @@ def test_resuming_with_other_data_model_or_order_is_refused_and_loses_nothing(se
     }
     for cause, change in cases.items():
         with pytest.raises(UserError, match=cause):
-            train(changed(settings, **change))
+            fine_tune(changed(settings, **change))
     assert before == {path: path.read_bytes() for path in (tmp_path / "run").rglob("*") if path.is_file()}
 
 
 def test_a_folder_that_is_not_a_run_is_left_alone(settings):
     with pytest.raises(UserError, match="not a run"):
-        train(changed(settings, output=settings.model))
+        fine_tune(changed(settings, output=settings.model))
 
 
 def test_a_newer_format_is_refused(settings, tmp_path):
-    train(changed(settings, steps=1))
+    fine_tune(changed(settings, steps=1))
     record = tmp_path / "run" / "run.json"
     record.write_text(json.dumps(json.loads(record.read_text()) | {"format_version": 99}))
     with pytest.raises(UserError, match="format version 99"):
@@ -145,17 +145,17 @@ def test_a_newer_format_is_refused(settings, tmp_path):
 
 
 def test_frozen_and_unreached_parts_stay_as_they_were(settings):
-    train(changed(settings, steps=2, freeze=("embeddings",)))
+    fine_tune(changed(settings, steps=2, freeze=("embeddings",)))
     before, after = saved_weights(settings.model), saved_weights(settings.output)
     moved = {path for path in before if not np.array_equal(before[path], after[path])}
     assert moved == {path for path in before if path.startswith("language.") and path != "language.embeddings"}
 
 
 def test_a_run_on_top_of_a_run_outlives_it(settings, tmp_path):
-    train(changed(settings, steps=2))
+    fine_tune(changed(settings, steps=2))
     first = saved_weights(settings.output)
     second = changed(settings, model=settings.output, output=str(tmp_path / "second"), lora=Lora(rank=2), steps=2)
-    train(second)
+    fine_tune(second)
     shutil.rmtree(settings.output)
     weights = saved_weights(second.output)
     np.testing.assert_equal({path: weights[path] for path in first}, first)
@@ -164,13 +164,13 @@ def test_a_run_on_top_of_a_run_outlives_it(settings, tmp_path):
 def test_a_flag_trains_through_the_tpu_kernel(settings, tmp_path, caplog):
     caplog.set_level("INFO")
     kernel = changed(settings, output=str(tmp_path / "kernel"), kernels=KernelRequest(scan="pallas_tpu_interpret"))
-    assert losses(train(kernel)) == pytest.approx(losses(train(settings)), rel=1e-5)
+    assert losses(fine_tune(kernel)) == pytest.approx(losses(fine_tune(settings)), rel=1e-5)
     assert "scan pallas_tpu_interpret" in caplog.text
 
 
 def test_a_tensor_axis_that_does_not_divide_the_groups_is_refused(settings):
     with pytest.raises(UserError, match=r"tensor 8 .* 4 Mamba groups"):
-        train(changed(settings, mesh=MeshShape(tensor=8)))
+        fine_tune(changed(settings, mesh=MeshShape(tensor=8)))
 
 
 @pytest.fixture
@@ -215,7 +215,7 @@ def test_a_non_finite_gradient_changes_nothing(trainer_and_batch):
 
 def test_skipped_steps_are_reported_and_too_many_stop_the_run(settings, tmp_path, caplog):
     with pytest.raises(UserError, match="20 steps in a row"):
-        train(changed(settings, learning_rate=1e30, steps=40))
+        fine_tune(changed(settings, learning_rate=1e30, steps=40))
     last = read_jsonl(tmp_path / "run" / "metrics.jsonl")[-1]
     assert last["skipped"] and last["grad_norm"] is None
     assert "non-finite gradient" in caplog.text

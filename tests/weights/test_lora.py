@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from omni_jax.api.export import ExportSettings, export
-from omni_jax.api.train import TrainSettings, train
+from omni_jax.api.train import TrainSettings, fine_tune
 from omni_jax.batch import Bucket
 from omni_jax.data.collate import collate, place
 from omni_jax.errors import UserError
@@ -106,7 +106,7 @@ def test_lora_on_images_starts_at_the_base_models_loss_and_its_export_still_hear
     run, output = str(tmp_path / "run"), tmp_path / "export"
     lora, data = Lora(2, targets=("language", "projectors")), write_chats(tmp_path, images)
     settings = {"steps": 2, "batch_size": 2, "packing": False, "learning_rate": 1e-2, "lora": lora}
-    lines = train(TrainSettings(model=str(CHECKPOINT), data=data, output=run, **settings))
+    lines = fine_tune(TrainSettings(model=str(CHECKPOINT), data=data, output=run, **settings))
     base = {row["id"]: row["logprobs"] for row in read_jsonl(REFERENCE / "expected.jsonl")}
     supervised = [np.array(base[id_])[prepare(CHECKPOINT, id_).loss_mask] for id_ in images]
     assert lines[0]["loss"] == pytest.approx(-np.concatenate(supervised).mean(), abs=2e-5)

@@ -1,0 +1,1 @@
+"""Measurements, beside the peers. None runs in a test."""

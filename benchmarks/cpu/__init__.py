@@ -1,0 +1,1 @@
+"""The CPU table: `PEER_PYTHON=... python -m benchmarks.cpu`."""

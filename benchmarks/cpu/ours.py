@@ -1,0 +1,80 @@
+"""Our side, through the functions that the commands call. `python -m benchmarks.cpu.ours TASK FOLDER DATA`."""
+
+import dataclasses
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.cpu.protocol import Result, best_seconds, read_rows, serve
+from omni_jax import Chat, GenerateSettings, Generator, ScoreSettings, TrainSettings, fine_tune, score
+from omni_jax.config import OmniConfig
+from omni_jax.data.buckets import bucket_for
+from omni_jax.data.collate import collate
+from omni_jax.inputs.example import Limits
+from omni_jax.inputs.processor import Processor
+
+
+def train(model: Path, data: Path) -> Result:
+    """One pass. Each step's time includes waiting for its data. The first step compiles, and is left out."""
+    row = 16384 if data.stem == "long" else 2048
+    with tempfile.TemporaryDirectory() as output:
+        settings = TrainSettings(
+            model=str(model), data=str(data), output=output, seq_len=row, batch_size=1, max_buckets=1
+        )
+        history = fine_tune(dataclasses.replace(settings, recompute="selective"))
+    # The last step of a pass is short, which a long run would not notice.
+    timed = history[1:-1] if len(history) > 2 else history[1:]
+    tokens = [line["packing_efficiency"] * row for line in timed]
+    seconds = sum(count / line["tokens_per_second"] for count, line in zip(tokens, timed, strict=True))
+    return Result(sum(tokens) / seconds)
+
+
+def scoring(model: Path, data: Path) -> Result:
+    """From the first result to the last, over the data twice, so that loading and compiling are left out."""
+    count = len(read_rows(data))
+    with tempfile.NamedTemporaryFile("w", suffix=".jsonl") as twice:
+        twice.write(data.read_text() * 2)
+        twice.flush()
+        results = score(ScoreSettings(model=str(model), data=twice.name, seq_len=2048, batch_size=1, max_buckets=1))
+        timed = [(time.perf_counter(), row) for row in results]
+    later = [(when, row) for when, row in timed if when > timed[0][0] + 0.05]  # a step's rows come at once
+    rate = sum(len(row["token_ids"]) for _, row in later) / (later[-1][0] - timed[0][0])
+    return Result(rate, [value for _, row in timed[:count] for value in row["logprobs"][1:]])
+
+
+def generation(model: Path, data: Path) -> Result:
+    generator, rows = Generator(GenerateSettings(model=str(model), temperature=0, max_new_tokens=256)), read_rows(data)
+    requests = []
+    for row in rows:
+        request = generator.request(generator.prepare(Chat.from_json(row, data.parent)))
+        sampling = dataclasses.replace(request.sampling, max_new_tokens=row["new_tokens"], stop_token_ids=())
+        requests.append(dataclasses.replace(request, sampling=sampling))
+    engine = generator.engine(len(requests), max(len(request.prompt) for request in requests))
+    first_tokens = [done.token_ids[0] for done in engine.complete(requests)]
+    return Result(
+        sum(row["new_tokens"] for row in rows) / best_seconds(lambda: list(engine.complete(requests))), first_tokens
+    )
+
+
+def preparation(model: Path, data: Path) -> Result:
+    """From files to the arrays of a batch, one chat at a time."""
+    config, rows = OmniConfig.from_folder(model), read_rows(data)
+    processor = Processor(model, config)
+
+    def prepare() -> list[int]:
+        lengths = []
+        for row in rows:
+            example = processor.prepare(Chat.from_json(row, data.parent), Limits(32768), generation_prompt=True)
+            batch = collate([[example]], bucket_for([[example]]), config)
+            np.asarray(batch.patches.pixels if batch.patches else batch.sounds.mel)
+            lengths.append(len(example))
+        return lengths
+
+    lengths = prepare()
+    return Result(sum(lengths) / best_seconds(prepare, 5), lengths)
+
+
+if __name__ == "__main__":
+    serve(train, scoring, generation, preparation)
