@@ -123,6 +123,8 @@ def write_peft(source: Source, folder: Path, dtype: str) -> Rounding:
         a, b = (held.pop(factor).astype(dtype, copy=False) for factor in factor_paths(path))
         if tensor_name(path) not in whole:
             factors[path] = a, b
+    if not factors:
+        raise UserError("PEFT cannot load an adapter on a text-only model's out_proj alone. Use --format hf.")
     base = source.adapter.base if source.adapter else source.base
     write_adapter(folder, base, source.config, source.lora, factors, _rounded(source, whole, dtype, rounding))
     return rounding

@@ -133,4 +133,6 @@ def test_only_a_model_that_differs_by_adapters_alone_becomes_an_adapter(tmp_path
         to_peft(full, tmp_path / "peft")
     with pytest.raises(UserError, match="also changed"):
         to_peft(write_run(tmp_path / "both", full, Lora(2)), tmp_path / "peft")
+    with pytest.raises(UserError, match="out_proj alone"):
+        to_peft(write_run(tmp_path / "out", tmp_path / "model", Lora(2, targets=("out_proj",))), tmp_path / "peft")
     assert not (tmp_path / "peft").exists()
