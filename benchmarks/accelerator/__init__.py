@@ -1,0 +1,1 @@
+"""What `benchmarks.gpu` and `benchmarks.tpu` share."""
