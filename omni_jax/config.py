@@ -19,7 +19,8 @@ _LAYER_LETTERS = {
     "moe": EXPERTS,
     "mlp": DENSE,
 }
-# The released vision_config names its ViT instead of stating (width, depth, heads).
+# The released vision_config names its ViT instead of stating these.
+_VIT_KEYS = ("hidden_size", "num_hidden_layers", "num_attention_heads")
 _VIT_SIZES = {"vit_huge_patch16_224": (1280, 32, 16), "vit_large_patch16_224": (1024, 24, 16)}
 _OLD_SPELLINGS = {
     "mamba_n_groups": "n_groups",
@@ -196,8 +197,11 @@ class VisionConfig:
         _require(wrapper, downsample_ratio=0.5, ps_version="v2")
         _require(raw, use_swiglu_ffn=False, hidden_act="gelu", qkv_bias=True, layerscale_value=1.0)
         args = raw.get("args") or {}
-        sizes = _VIT_SIZES[args.get("model", "vit_huge_patch16_224")]
-        width = raw.get("hidden_size", sizes[0])
+        name = args.get("model", "vit_huge_patch16_224")
+        sizes = dict(zip(_VIT_KEYS, _VIT_SIZES.get(name, ()), strict=False)) | raw
+        if missing := [key for key in _VIT_KEYS if key not in sizes]:
+            raise UserError(f"config.json names the unknown ViT {name!r}; state {', '.join(missing)} in vision_config.")
+        width, depth, heads = (sizes[key] for key in _VIT_KEYS)
         limits = {key: args[key] for key in ("min_num_patches", "max_num_patches") if key in args}
         pixels = wrapper | limits | raw | preprocessor
         if tiling := Tiling.from_json(pixels):
@@ -205,8 +209,8 @@ class VisionConfig:
             pixels["video_maintain_aspect_ratio"] = False
         return cls(
             width=width,
-            depth=raw.get("num_hidden_layers", sizes[1]),
-            heads=raw.get("num_attention_heads", sizes[2]),
+            depth=depth,
+            heads=heads,
             mlp_width=int(width * raw.get("mlp_ratio", 4)),
             norm_eps=raw.get("layer_norm_eps", 1e-6),
             projector_width=wrapper["projector_hidden_size"],

@@ -41,7 +41,7 @@ class Container:
 
 def parse_row(text: bytes) -> Any:
     try:
-        return json.loads(text.decode("utf-8-sig"))
+        return json.loads(text.decode("utf-8-sig"), parse_constant=lambda _: None)  # pandas' empty cell is NaN
     except (ValueError, RecursionError) as error:
         cause = f"{error.msg} at character {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
         raise UserError(f"not valid JSON in UTF-8: {cause}") from None

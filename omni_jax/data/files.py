@@ -4,6 +4,7 @@ import glob
 import logging
 import os
 import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,12 @@ _CONTAINERS: dict[str, type[Container]] = {
 }
 _FORMATS = ".jsonl, .json, .parquet, .tar or .array_record"
 _NOTES = ("dataset_info.json", "dataset_infos.json", "state.json", "features.json")
-_SPLITS = {"train": ("train", "training"), "validation": ("validation", "valid", "val", "dev"), "test": ("test",)}
+_COMPRESSED = re.compile(r"\.(gz|bz2|xz|zst|zstd|lz4|zip)$", re.IGNORECASE)
+_SPLITS = {
+    "train": ("train", "training"),
+    "validation": ("validation", "valid", "val", "dev", "eval", "evaluation"),
+    "test": ("test",),
+}
 _ENERGON = ".nv-meta"
 _HUB = re.compile(r"hf://(?:datasets/)?([\w.-]+/[\w.-]+)/?(.*)")
 
@@ -45,7 +51,7 @@ def local_path(name: str, base: Path) -> Path:
 
 
 def find_containers(name: str, base: Path, usual_split: str) -> list[Container]:
-    """`usual_split` is taken from a folder that has several, unless `name` ends in :SPLIT."""
+    """`usual_split` is taken from a folder whose files name splits, unless `name` ends in :SPLIT."""
     split = None
     if not local_path(name, base).exists() and (parts := re.fullmatch(r"(.+):(\w+)", name)):
         name, split = parts.groups()
@@ -59,16 +65,33 @@ def find_containers(name: str, base: Path, usual_split: str) -> list[Container]:
         return _in_folder(path, split, usual_split)
     if split:
         raise UserError(f"The split {split!r} can be taken only from a folder, and {path} is not one.")
-    files = [path] if path.exists() else [file for pattern in _expand_ranges(str(path)) for file in _matches(pattern)]
+    patterns = _expand_ranges(str(local_path(name, Path(glob.escape(str(base))))))
+    files = [path] if path.exists() else [file for pattern in patterns for file in _matches(pattern)]
     return [_container(file) for file in files]
 
 
 def _kind(path: Path) -> type[Container] | None:
-    return next((kind for ending, kind in _CONTAINERS.items() if re.search(ending, path.name.lower())), None)
+    """Compressed files count, so that they are refused and not passed over."""
+    name = _COMPRESSED.sub("", re.sub(r"\.tgz$", ".tar", path.name.lower()))
+    return next((kind for ending, kind in _CONTAINERS.items() if re.search(ending, name)), None)
+
+
+def _is_compressed(path: Path) -> bool:
+    return path.suffix.lower() == ".tgz" or bool(_COMPRESSED.search(path.name))
+
+
+def _data_files(paths: Iterable[Path]) -> list[Path]:
+    """In name order, without compressed files that have been unpacked beside themselves."""
+    files = {path for path in paths if _kind(path)}
+    return sorted(
+        file
+        for file in files
+        if not (_is_compressed(file) and files & {file.with_suffix(""), file.with_suffix(".tar")})
+    )
 
 
 def _container(path: Path) -> Container:
-    if not (kind := _kind(path)):
+    if not (kind := _kind(path)) or _is_compressed(path):
         raise UserError(f"{path} is not a data file: its name must end in {_FORMATS}, and it must not be compressed.")
     return _energon_shard(path) if kind is Shard else kind(path)
 
@@ -83,8 +106,8 @@ def _expand_ranges(pattern: str) -> list[str]:
 
 
 def _matches(pattern: str) -> list[Path]:
-    files = sorted(map(Path, glob.glob(pattern, recursive=True)))  # noqa: PTH207 (the pattern is absolute)
-    if not (files := [file for file in files if _kind(file) and file.is_file()]):
+    files = _data_files(map(Path, glob.glob(pattern, recursive=True)))  # noqa: PTH207 (the pattern is absolute)
+    if not (files := [file for file in files if file.is_file()]):
         raise UserError(f"Cannot read {pattern}: No such file of {_FORMATS}.")
     return files
 
@@ -93,14 +116,22 @@ def _split_names(split: str) -> tuple[str, ...]:
     return next((names for names in _SPLITS.values() if split in names), (split,))
 
 
+def _walk(folder: Path) -> Iterator[Path]:
+    """Links to folders are followed, unless they lead back up or to one already read."""
+    seen = set(folder.resolve().parents)
+    for parent, folders, names in folder.walk(follow_symlinks=True):
+        if (real := parent.resolve()) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        yield from (parent / name for name in names if not name.startswith(".") and name not in _NOTES)
+
+
 def _in_folder(folder: Path, split: str | None, usual_split: str) -> list[Container]:
     if (listing := folder / _ENERGON / "split.yaml").exists():
         return _energon_split(listing, split or usual_split)
-    files = []
-    for parent, folders, names in folder.walk():
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        files += [parent / name for name in names if not name.startswith(".") and name not in _NOTES]
-    kinds = {file: kind for file in files if (kind := _kind(file))}
+    kinds = {file: _kind(file) for file in _data_files(_walk(folder))}
     if not kinds:
         raise UserError(f"{folder} holds no {_FORMATS} file.")
     first = next(kind for kind in _CONTAINERS.values() if kind in kinds.values())
@@ -111,11 +142,12 @@ def _in_folder(folder: Path, split: str | None, usual_split: str) -> list[Contai
         return [file for file in files if word.search(str(file.relative_to(folder)))]
 
     present = [name for name in _SPLITS if of_split(name)]
-    if split or (present and of_split(present[0]) != files):
+    if split or present:
         split = split or usual_split
         if not (files := of_split(split)):
             raise UserError(
-                f"{folder} has no {split} split. It has: {', '.join(present) or 'none'}. Write FOLDER:SPLIT."
+                f"{folder} has no {split} split. It has: {', '.join(present) or 'none'}. "
+                f"Write {folder}:{present[0] if present else 'SPLIT'} to read one, or name the files themselves."
             )
     log.info("Reading %d of the %d data files in %s, from %s on.", len(files), len(kinds), folder, files[0].name)
     return [_container(file) for file in files]

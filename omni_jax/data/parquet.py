@@ -22,7 +22,10 @@ class Parquet(Container):
     def read(self, place: Place) -> Any:
         batches, starts = self._batches
         at = bisect.bisect_left(starts, place.number) - 1
-        (row,) = batches[at].slice(place.number - 1 - starts[at], 1).to_pylist(maps_as_pydicts="lossy")
+        try:
+            (row,) = batches[at].slice(place.number - 1 - starts[at], 1).to_pylist(maps_as_pydicts="lossy")
+        except (ValueError, OverflowError) as error:
+            raise UserError(f"it holds a value that Python cannot represent: {error}") from None
         return {column: _without_filler(value) for column, value in row.items()}
 
     @functools.cached_property
@@ -39,16 +42,25 @@ class Parquet(Container):
                     pq.ParquetFile(self.path, buffer_size=2**20, pre_buffer=False) as file,
                     cache_draft(unpacked) as draft,
                     pa.OSFile(str(draft), "wb") as sink,
-                    pa.ipc.new_stream(sink, file.schema_arrow) as writer,
+                    pa.ipc.new_stream(sink, schema := pa.schema(map(_in_microseconds, file.schema_arrow))) as writer,
                 ):
                     for group in range(file.num_row_groups):
                         for batch in file.iter_batches(_BATCH_ROWS, [group], use_threads=False):
-                            writer.write_batch(batch)
+                            writer.write_batch(batch.cast(schema, safe=False))
             except (pa.ArrowException, OSError) as error:
                 raise UserError(f"Cannot unpack {self.path} into {unpacked.parent}: {error}") from None
         with pa.memory_map(str(unpacked)) as mapped:
             batches = list(pa.ipc.open_stream(mapped))
         return batches, [0, *itertools.accumulate(map(len, batches))]
+
+
+def _in_microseconds(field: Any) -> Any:
+    """pandas writes nanoseconds, which Python's times cannot hold."""
+    import pyarrow as pa
+
+    if pa.types.is_timestamp(field.type):
+        return field.with_type(pa.timestamp("us", field.type.tz))
+    return field.with_type(pa.duration("us")) if pa.types.is_duration(field.type) else field
 
 
 def _without_filler(value: Any) -> Any:

@@ -10,19 +10,14 @@ from omni_jax.config import Json
 from omni_jax.data.containers import Container, Place, parse_row
 from omni_jax.errors import UserError
 from omni_jax.inputs.archive import Member, members
-from omni_jax.inputs.columns import COLUMNS
+from omni_jax.inputs.columns import COLUMNS, EXTENSIONS, PATH_COLUMNS
 from omni_jax.inputs.fields import expect
 from omni_jax.inputs.messages import PART_SOURCE_KEYS
-from omni_jax.inputs.source import AUDIO, IMAGE, VIDEO
 
-_EXTENSIONS = {
-    IMAGE: ("jpg", "jpeg", "png", "webp", "bmp", "gif", "tif", "tiff", "avif"),
-    VIDEO: ("mp4", "webm", "mkv", "mov", "avi"),
-    AUDIO: ("wav", "flac", "mp3", "m4a", "ogg", "opus"),
-}
+_NOTES = ("json", "txt", "cls")
 _PICKLED = ("pkl", "pickle", "pyd", "pt", "pth", "jpgs", "pngs", "mp4s", "imgs", "videos")
 _CHAT_SUFFIXES: tuple[str, ...] = ("conversation.json", "json")  # preferred to other JSON members
-_MEDIA_KEYS = {*PART_SOURCE_KEYS, *itertools.chain(*COLUMNS.values())}
+_MEDIA_KEYS = {*PART_SOURCE_KEYS, *itertools.chain(*COLUMNS.values(), *PATH_COLUMNS.values())}
 
 
 @dataclass(frozen=True)
@@ -45,7 +40,10 @@ class Shard(Container):
         names = by_suffix | {name: m for m in by_suffix.values() for name in (m.name, m.name.rpartition("/")[2])}
         named: list[Member] = []
         row = _with_members(_read_row(by_suffix), names, named)
-        for kind, extensions in _EXTENSIONS.items():
+        for member in by_suffix.values():
+            if member not in named and _extension(member) not in itertools.chain(_NOTES, *EXTENSIONS.values()):
+                raise UserError(f"{member.name} is of no known kind. Name it in the row's media, or remove it")
+        for kind, extensions in EXTENSIONS.items():
             media = [member for member in by_suffix.values() if _extension(member) in extensions]
             if media and not any(member in named for member in media):
                 row = {name: value for name, value in row.items() if name not in COLUMNS[kind]}

@@ -61,7 +61,7 @@ class Chat:
             return self
         if len(self.messages) == 1:
             raise UserError("the chat has only a reply, and nothing to ask")
-        row = self.row
-        if first_of(row, "answer", "expected_answer") is None:
-            row = row | {"answer": self.messages[-1]["content"].rpartition("</think>")[2].strip()}
+        row, reply = self.row, self.messages[-1]["content"]
+        if first_of(row, "answer", "expected_answer") in (None, [reply]):  # rewards compare with a text, not a list
+            row = row | {"answer": reply.rpartition("</think>")[2].strip()}
         return replace(self, messages=self.messages[:-1], row=row).as_prompt()

@@ -11,14 +11,33 @@ from omni_jax.inputs.messages import Part, Slot, Turn
 from omni_jax.inputs.source import AUDIO, IMAGE, MEDIA_TAGS, VIDEO, Media
 
 COLUMNS = {IMAGE: ("images", "image"), VIDEO: ("videos", "video"), AUDIO: ("audios", "audio", "sounds", "sound")}
+# Beside other media of their kind, these only say where those came from.
+PATH_COLUMNS = {
+    kind: tuple(f"{kind}_{word}{plural}" for word in ("path", "file", "url") for plural in ("s", ""))
+    for kind in COLUMNS
+}
+EXTENSIONS = {
+    IMAGE: ("jpg", "jpeg", "jfif", "jp2", "png", "webp", "bmp", "gif", "tif", "tiff", "avif", "heic", "heif", "ppm"),
+    VIDEO: ("mp4", "m4v", "webm", "mkv", "mov", "avi", "mpg", "mpeg", "wmv", "flv", "3gp", "ogv"),
+    AUDIO: ("wav", "flac", "mp3", "m4a", "aac", "ogg", "oga", "opus", "aif", "aiff", "wma"),
+}
+_FILE_NAME = re.compile(r"(.+_)?file_names?")  # in the metadata of Hugging Face's media folders
 _TAG_KINDS = {tag: kind for kind, tag in MEDIA_TAGS.items()} | {"<audio>": AUDIO, "<sound>": AUDIO}
 _ANY_TAG = re.compile("|".join(_TAG_KINDS))
 
 
 def place_columns(row: Json, turns: Sequence[Turn], finder: MediaFinder) -> None:
     """Afterwards the turns' parts are only text and Media."""
-    columns = {kind: [Media(kind, finder.source(value)) for value in _column(row, kind)] for kind in COLUMNS}
+    for number, turn in enumerate(turns, 1):
+        for name in itertools.chain(*COLUMNS.values(), *PATH_COLUMNS.values()):
+            if turn.fields.get(name):
+                raise UserError(f"message {number} has its own `{name}`; make them parts of its content, or a column")
     questions = [turn.parts for turn in turns if turn.fields["role"] == "user"]
+    in_parts = {part.kind for parts in questions for part in parts if isinstance(part, Media)}
+    columns = {
+        kind: [Media(kind, finder.source(value)) for value in values]
+        for kind, values in _columns(row, in_parts).items()
+    }
     has_typed_media = any(not isinstance(part, str) for parts in questions for part in parts)
     is_sharegpt = any(message.get("from") for message in row["messages"])
     has_columns = any(columns.values()) or (
@@ -31,8 +50,22 @@ def place_columns(row: Json, turns: Sequence[Turn], finder: MediaFinder) -> None
         _fill(questions, kind, column)
 
 
-def _column(row: Json, kind: str) -> list[object]:
-    value = next((row[name] for name in COLUMNS[kind] if row.get(name)), None)
+def _columns(row: Json, in_parts: set[str]) -> dict[str, list[object]]:
+    """`in_parts` are the kinds of the media that the turns hold themselves."""
+    columns = {
+        kind: _column(row, *COLUMNS[kind], *(() if kind in in_parts else PATH_COLUMNS[kind])) for kind in COLUMNS
+    }
+    if in_parts or any(columns.values()):
+        return columns
+    files = [file for name in row if _FILE_NAME.fullmatch(str(name)) for file in _column(row, name)]
+    return {
+        kind: [file for file in files if str(file).rpartition(".")[2].lower() in extensions]
+        for kind, extensions in EXTENSIONS.items()
+    }
+
+
+def _column(row: Json, *names: str) -> list[object]:
+    value = next((row[name] for name in names if row.get(name)), None)
     return [entry for entry in (value if isinstance(value, list) else [value]) if entry is not None]
 
 

@@ -1,6 +1,7 @@
 """Still images: the dynamic-resolution grid, and reading a file as a viewer would show it."""
 
 import math
+import struct
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -9,6 +10,7 @@ from contextlib import contextmanager, nullcontext
 import numpy as np
 from jaxtyping import Real, UInt8
 from PIL import ExifTags, Image
+from PIL.TiffImagePlugin import BITSPERSAMPLE, TiffImageFile
 
 from omni_jax.batch import MERGE, PATCHES_PER_TOKEN
 from omni_jax.config import VisionConfig
@@ -63,8 +65,11 @@ def _whole_squares(grid: Grid, budget: int) -> Grid:
 def _orientation(image: Image.Image) -> int:
     if image.format == "TIFF":  # Pillow turns these itself
         return 1
-    # The PNG plug-in's own getexif decodes the whole image.
-    return Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
+    try:
+        # The PNG plug-in's own getexif decodes the whole image.
+        return Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
+    except (SyntaxError, ValueError, struct.error):  # viewers ignore a damaged EXIF block
+        return 1
 
 
 @contextmanager
@@ -119,6 +124,10 @@ def _deep_grey(image: Image.Image) -> Real[np.ndarray, "height width 3"]:
     if not np.isfinite(grey).all():
         raise ValueError("it has pixels that are not finite")
     white = 65535 if image.mode != "F" else 1 if grey.max() <= 1 else 255
+    if image.mode == "I" and isinstance(image, TiffImageFile) and image.tag_v2[BITSPERSAMPLE] == (32,):
+        if grey.max() > white:
+            raise ValueError(f"its 32-bit pixels exceed {white}, so its white is unknown")
+        white = 255 if grey.max() <= 255 else white
     if "transparency" in image.info:
         grey[grey == image.info["transparency"]] = white
     grey /= white / 255

@@ -7,9 +7,11 @@ from omni_jax.config import Json
 from omni_jax.errors import UserError
 from omni_jax.inputs.fields import expect, expect_nested, first_of, without_nulls
 from omni_jax.inputs.finder import MediaFinder
+from omni_jax.inputs.messages import is_reply
 
 _PROMPTS = ("prompt", "question", "instruction")
-_REPLIES = ("completion", "response", "output", "chosen", "answer")
+_REPLIES = ("completion", "response", "output", "chosen")
+_ADDITIONS, _CHOICES = ("input", "context"), ("choices", "options")
 _CORD_PROMPT = "Describe this image."  # NeMo Automodel's, so that losses compare
 
 
@@ -17,6 +19,8 @@ def restate(raw: Json, finder: MediaFinder) -> Json:
     row = without_nulls(raw)
     if turns := row.get("messages") or row.get("conversations") or row.get("conversation"):
         row["messages"] = expect_nested(turns, list, "`messages`")
+        if row["messages"] and not is_reply(row["messages"][-1]):  # here `answer` is only for rewards
+            row["messages"] = _with_reply(row["messages"], first_of(row, *_REPLIES))
     elif "responses_create_params" in row:
         row |= _nemo_gym(expect_nested(row["responses_create_params"], dict, "`responses_create_params`"))
     elif "texts" in row:
@@ -47,10 +51,37 @@ def _turns(role: str, value: Any) -> list[Any]:
 
 
 def _prompt_and_completion(row: Json) -> list[Any]:
-    prompt, reply = first_of(row, *_PROMPTS), first_of(row, *_REPLIES)
-    if isinstance(prompt, str) and "instruction" in row and row.get("input"):  # Alpaca
-        prompt = f"{prompt}\n{row['input']}"
-    asked, answered = _turns("user", prompt), [] if reply is None else _turns("assistant", reply)
+    prompt = first_of(row, *_PROMPTS)
+    # A `prompt` is often made from the row's other fields, and then holds them already.
+    written = "\n".join(_texts(row.get("prompt", "")))
+    is_made = not isinstance(prompt, str) or len(row.keys() & _PROMPTS) > 1  # else a short input may match by chance
+    for name in (*_ADDITIONS, *_CHOICES):
+        if all(text.strip() in (written if is_made or name in _CHOICES else "") for text in _texts(row.get(name))):
+            continue
+        if name in _CHOICES or not (isinstance(prompt, str) and isinstance(row[name], str | int | float)):
+            raise UserError(f"the model would not see `{name}`; write it into `prompt`, or rename it to leave it out")
+        prompt = f"{prompt}\n{row[name]}"
+    return _with_reply(_history(row) + _turns("user", prompt), first_of(row, *_REPLIES, "answer"))
+
+
+def _texts(value: Any) -> list[str]:
+    if isinstance(value, dict | list):
+        return [text for entry in (value.values() if isinstance(value, dict) else value) for text in _texts(entry)]
+    return [] if value is None else [str(value)]
+
+
+def _history(row: Json) -> list[Any]:
+    """Alpaca's earlier exchanges."""
+    pairs = expect_nested(row.get("history") or [], list, "`history`")
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise UserError("`history` must be a list of [question, reply] pairs")
+    return [turn for question, reply in pairs for turn in (_turn("user", question), _turn("assistant", reply))]
+
+
+def _with_reply(asked: list[Any], reply: Any) -> list[Any]:
+    if isinstance(reply, list) and len(reply) > 1 and all(isinstance(entry, str) for entry in reply):
+        raise UserError(f"the reply is a list of {len(reply)} texts, {reply!r:.60}; choose one, or join them")
+    answered = [] if reply is None else _turns("assistant", reply)
     # Preference sets may repeat the prompt at the start of `chosen`.
     return answered if answered[: len(asked)] == asked else asked + answered
 

@@ -47,6 +47,11 @@ class Turn(NamedTuple):
         return self.fields | {"content": typed}
 
 
+def is_reply(raw: Any) -> bool:
+    named = str(first_of(raw, "role", "from")).strip().lower() if isinstance(raw, dict) else ""
+    return _OTHER_ROLE_NAMES.get(named, named) == "assistant"
+
+
 def read_turn(raw: Any, finder: MediaFinder) -> Turn:
     fields = without_nulls(expect(raw, dict, "it"))
     named = expect(fields.pop("role", fields.pop("from", None)), str, "`role`").strip().lower()

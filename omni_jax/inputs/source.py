@@ -13,6 +13,7 @@ from PIL.Image import DecompressionBombError, UnidentifiedImageError
 
 from omni_jax.errors import UserError
 from omni_jax.inputs.archive import Member
+from omni_jax.inputs.truncation import require_whole
 
 type Source = Path | bytes | Member
 
@@ -32,14 +33,17 @@ def source_name(source: Source) -> str:
     return f"{len(source)} bytes of inline media" if isinstance(source, bytes) else f"{source!s:.500}"
 
 
+def _open(source: Source) -> IO[bytes]:
+    if isinstance(source, Path):
+        return source.open("rb")
+    return io.BytesIO(source) if isinstance(source, bytes) else source.open()
+
+
 @contextmanager
 def reading(source: Source) -> Iterator[str | IO[bytes]]:
     """Yield what a decoder opens. Its failure becomes a UserError that names the source."""
     try:
-        if isinstance(source, Path):
-            yield str(source.absolute())
-        else:
-            yield io.BytesIO(source) if isinstance(source, bytes) else source.open()
+        yield str(source.absolute()) if isinstance(source, Path) else _open(source)
     except UnidentifiedImageError:
         raise UserError(f"cannot read {source_name(source)}: it is not an image of a known format") from None
     except _READ_ERRORS as error:
@@ -53,4 +57,6 @@ def open_container(source: Source) -> Iterator[InputContainer]:
         reading(source) as file,
         av.open(file, "r", container_options={"protocol_whitelist": "file"}) as container,
     ):
+        with _open(source) as header:
+            require_whole(header)
         yield container

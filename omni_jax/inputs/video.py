@@ -91,6 +91,8 @@ def sample_video(source: Source, config: VisionConfig) -> Video:
                 shown.append(packet.pts)
                 if packet.is_keyframe:
                     keyframes.append(packet.pts)
+        if first and first[0].pts is not None:  # a cut may start with frames that refer to what was cut off
+            shown = [timestamp for timestamp in shown if timestamp >= first[0].pts]
         if not (first and shown and stream.time_base):
             raise ValueError("it has no frames with timestamps")
         size = (first[0].height, first[0].width)

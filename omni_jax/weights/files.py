@@ -57,8 +57,11 @@ def tensors_in(path: Path) -> list[Stored]:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    names = set(read_json(folder / INDEX)["weight_map"].values()) if (folder / INDEX).exists() else {SINGLE_FILE}
-    return sorted(folder / name for name in names)
+    if not (folder / INDEX).exists():
+        return [folder / SINGLE_FILE]
+    if not (weight_map := read_json(folder / INDEX).get("weight_map")):
+        raise UserError(f"{folder / INDEX} has no `weight_map`, which says what file holds each tensor.")
+    return sorted(folder / name for name in set(weight_map.values()))
 
 
 def stored_tensors(folder: Path) -> dict[str, Stored]:

@@ -35,13 +35,19 @@ class Lora:
     """Train adapters of this rank, and nothing else."""
     alpha: float | None = None
     """The update is scaled by alpha / rank. By default twice the rank."""
-    targets: tuple[str, ...] = ("language",)
+    targets: tuple[str, ...] = ()
     """Groups (language, attention, mamba, dense, shared_experts, experts, projectors, vision, audio), or wildcard
-    patterns for the end of a layer's name in the checkpoint, such as q_proj or 'layers.5.*'."""
+    patterns for the end of a layer's name in the checkpoint, such as q_proj or 'layers.5.*'. By default language."""
 
     def __post_init__(self) -> None:
-        if self.rank is not None and (self.rank < 1 or not self.targets):
-            raise UserError("--lora.rank must be at least 1, and --lora.targets must name something.")
+        if self.rank is not None and self.rank < 1:
+            raise UserError("--lora.rank must be at least 1.")
+        if self.rank is None and (self.alpha is not None or self.targets):
+            raise UserError("--lora.alpha and --lora.targets need --lora.rank. Without it every weight is trained.")
+        if self.alpha is not None and not self.alpha > 0:
+            raise UserError(f"--lora.alpha is {self.alpha}; it scales the adapters' update, and must be above 0.")
+        if self.rank and not self.targets:  # not the field's default, which could not be told from a choice
+            object.__setattr__(self, "targets", ("language",))
 
     @property
     def scale(self) -> float:

@@ -40,7 +40,7 @@ class RunRecord:
                 raise UserError(
                     f"{folder} has format version {version}; this release reads {FORMAT_VERSION}. Upgrade omni_jax."
                 )
-            lora = Lora(**raw["lora"] | {"targets": tuple(raw["lora"]["targets"])})
+            lora = Lora(**raw["lora"] | {"targets": tuple(raw["lora"]["targets"])}) if raw["lora"]["rank"] else Lora()
             return cls(
                 raw["base"],
                 raw["base_fingerprint"],

@@ -1,6 +1,7 @@
 """What `--model` names: a checkpoint, a PEFT adapter on top of one, or a run on top of either."""
 
 import functools
+import os
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,9 +25,9 @@ from omni_jax.weights.peft import ADAPTER_CONFIG, PeftAdapter, adapter_base
 from omni_jax.weights.run import RECORD, SavedRun
 
 
-def absolute_path(path: str) -> epath.Path:
+def absolute_path(path: str | os.PathLike[str]) -> epath.Path:
     """A local path, or a gs:// one."""
-    return epath.Path(path if "://" in path else Path(path).expanduser().resolve())
+    return epath.Path(path if "://" in os.fspath(path) else Path(path).expanduser().resolve())
 
 
 def _require_present(base: str, model: str, setting: str) -> None:
@@ -44,7 +45,8 @@ class Source:
     adapter: PeftAdapter | None = None
 
     @classmethod
-    def open(cls, model: str, *, weights: bool = True) -> Self:
+    def open(cls, model: str | os.PathLike[str], *, weights: bool = True) -> Self:
+        model = os.fspath(model)
         run = SavedRun.open(absolute_path(model)) if (absolute_path(model) / RECORD).exists() else None
         base = run.record.base if run else model
         if run:
