@@ -1,5 +1,4 @@
 # What `python -m launch.train` runs without --model and --data: a small model, every part of it from scratch.
-output: runs/demo
 steps: 200
 seq_len: 256
 batch_size: 4

@@ -1,5 +1,4 @@
 # What `python -m launch.rl` runs without --model and --data: a model that only guesses learns to name colours.
-output: runs/demo_rl
 reward: exact_match
 steps: 100
 seq_len: 64

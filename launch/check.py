@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import jax
 
-from launch.command import UnknownSettings, parse, run
+from launch.command import parse_job, run
 from omni_jax.api import datasets
 from omni_jax.api.check import CheckSettings, RlCheckSettings, check
 from omni_jax.errors import UserError
@@ -14,10 +14,7 @@ from omni_jax.errors import UserError
 def main(arguments: Sequence[str]) -> None:
     jax.config.update("jax_platforms", "cpu")  # leave any accelerator here to its jobs
     datasets.log.setLevel(logging.ERROR)  # the report lists the bad rows
-    try:
-        settings = parse(CheckSettings, __doc__, arguments)
-    except UnknownSettings:
-        settings = parse(RlCheckSettings, __doc__, arguments)
+    settings = parse_job(CheckSettings, RlCheckSettings, __doc__, arguments)
     found = check(settings)
     print(found, flush=True)
     if count := len(found.bad_rows):

@@ -20,7 +20,7 @@ from omni_jax.errors import Interrupted, UserError
 _RECIPES = resources.files("configs")
 
 
-class UnknownSettings(UserError):
+class _UnknownSettings(UserError):
     """Flags or keys that do not parse."""
 
 
@@ -64,9 +64,17 @@ def parse[S](kind: type[S], description: str | None, arguments: Sequence[str]) -
         lists = [f"--{name}={_as_list(words)}" for name, words in vars(found).items() if words is not None]
         values = parser.instantiate(parser.parse_args([*configs, *lists, *others]))
     except ArgumentError as error:
-        raise UnknownSettings(f"{error}\nSee --help.") from None
+        raise _UnknownSettings(f"{error}\nSee --help.") from None
     values.pop("config")
     return kind(**vars(values))
+
+
+def parse_job[S, R](supervised: type[S], rl: type[R], description: str | None, arguments: Sequence[str]) -> S | R:
+    """For a command that takes either train's settings or rl's."""
+    try:
+        return parse(supervised, description, arguments)
+    except _UnknownSettings:
+        return parse(rl, description, arguments)
 
 
 def _leave(status: int, message: str) -> NoReturn:

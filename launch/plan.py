@@ -5,21 +5,19 @@ from collections.abc import Sequence
 
 import jax
 
-from launch.command import UnknownSettings, parse, run
+from launch.command import parse_job, run
 from omni_jax.api.plan import PlanSettings, RlPlanSettings, plan_job
 from omni_jax.api.results import write_results
 
 
 def main(arguments: Sequence[str]) -> None:
     jax.config.update("jax_platforms", "cpu")  # leave any accelerator here to its jobs
-    try:
-        settings = parse(PlanSettings, __doc__, arguments)
-    except UnknownSettings:
-        settings = parse(RlPlanSettings, __doc__, arguments)
+    settings = parse_job(PlanSettings, RlPlanSettings, __doc__, arguments)
     result = plan_job(settings)
     print(result)
     if settings.output:
-        write_results([dataclasses.asdict(result)], settings.output, data=settings.data)
+        file = settings.output if settings.output.endswith(".json") else f"{settings.output}/plan.json"
+        write_results([dataclasses.asdict(result)], file, data=settings.data)
 
 
 if __name__ == "__main__":

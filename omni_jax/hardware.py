@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, cast
 
 import jax
 import numpy as np
@@ -93,7 +93,7 @@ def _absent_gpus(hardware: Hardware) -> list[jax.Device]:
 
 
 @contextlib.contextmanager
-def absent_mesh(name: str, shape: MeshShape = MeshShape()) -> Iterator[Mesh | AbstractMesh]:  # noqa: B008 (frozen)
+def absent_mesh(name: str, shape: MeshShape = MeshShape()) -> Iterator[Mesh]:  # noqa: B008 (frozen)
     """Trace inside this, then lower with `lowering_platforms=(Hardware.named(name).platform,)`.
 
     For a GPU the result also compiles. A TPU's compiler comes only with a TPU's runtime.
@@ -110,7 +110,7 @@ def absent_mesh(name: str, shape: MeshShape = MeshShape()) -> Iterator[Mesh | Ab
             device = AbstractDevice(hardware.chip.kind, hardware.chip.cores, "tpu")
             abstract = AbstractMesh(sizes, AXES, explicit, abstract_device=device)
             with jax.sharding.use_abstract_mesh(abstract):
-                yield abstract
+                yield cast(Mesh, abstract)  # it serves for shardings, which is all that a lowering needs
         else:
             devices = _absent_gpus(hardware)
             mesh = Mesh(np.reshape(devices, sizes), AXES, axis_types=explicit)

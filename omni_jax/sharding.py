@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from omni_jax.batch import Batch
@@ -61,7 +62,15 @@ def make_mesh(shape: MeshShape, devices: Sequence[Any] | None = None) -> Mesh:
     needed = math.prod(sizes)
     if needed > len(devices) or (needed < len(devices) and every_device and jax.process_count() > 1):
         raise UserError(f"The mesh {'x'.join(map(str, sizes))} takes {needed} devices, but there are {len(devices)}.")
-    return jax.make_mesh(sizes, AXES, axis_types=(AxisType.Explicit,) * 3, devices=devices[:needed])
+    # jax.make_mesh refuses several GPU nodes. `tensor` moves far more than `context`, so it gets the nearest devices.
+    data, tensor, context = sizes
+    grid = mesh_utils.create_device_mesh((data, context, tensor), devices[:needed], allow_split_physical_axes=True)
+    return Mesh(grid.swapaxes(1, 2), AXES, axis_types=(AxisType.Explicit,) * len(AXES))
+
+
+def filled_rows(rows: int, mesh: Mesh, parts: int = 1) -> int:
+    """With empty rows added until each of `parts` splits over `data`. Otherwise every device would take every row."""
+    return rows + -rows % (parts * mesh.shape[DATA])
 
 
 def axis_size(axes: Axes) -> int:

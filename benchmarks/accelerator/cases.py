@@ -11,7 +11,7 @@ from omni_jax.config import MAMBA, Json, OmniConfig, read_json
 from omni_jax.model.omni import Omni
 from omni_jax.model.state import weights_of
 from omni_jax.weights.names import tensor_name, tensors, transformers_name
-from omni_jax.weights.random import _initial
+from omni_jax.weights.random import initial_value
 
 _RELEASED = Path(__file__).parents[2] / "tests" / "fixtures" / "released" / "config.json"
 _SMALL = {
@@ -75,7 +75,7 @@ class Cases:
         if path.endswith(ROUTER_BIAS):
             return _whole(2 * self.random.permutation(like.size), "float32")
         name, (_, *rest), *_ = next(tensors({path: like}))
-        values = _initial(name, (-(-min(_PERIOD, like.size) // math.prod(rest)), *rest), self.random)
+        values = initial_value(name, (-(-min(_PERIOD, like.size) // math.prod(rest)), *rest), self.random)
         return Tiled(values.astype(np.float32).ravel()[:_PERIOD], like.shape)
 
     def _normal(self, *shape: int, scale: float = 1.0) -> Tiled:

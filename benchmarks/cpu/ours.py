@@ -4,6 +4,7 @@ import dataclasses
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
@@ -14,12 +15,14 @@ from omni_jax.data.buckets import bucket_for
 from omni_jax.data.collate import collate
 from omni_jax.inputs.example import Limits
 from omni_jax.inputs.processor import Processor
+from omni_jax.train.checkpoints import Checkpoints
 
 
 def train(model: Path, data: Path) -> Result:
     """One pass. Each step's time includes waiting for its data. The first step compiles, and is left out."""
     row = 16384 if data.stem == "long" else 2048
-    with tempfile.TemporaryDirectory() as output:
+    # The peer saves no checkpoint either.
+    with tempfile.TemporaryDirectory() as output, mock.patch.object(Checkpoints, "save"):
         settings = TrainSettings(
             model=str(model), data=str(data), output=output, seq_len=row, batch_size=1, max_buckets=1
         )

@@ -58,12 +58,13 @@ def _best_rate(
     """Choose the experts' form, then the batching, on the first step. Time that choice on the next three."""
 
     def seconds(experts: str, batching: str, steps: list[list[Inputs]]) -> float:
-        model.set_experts_implementation(experts)
+        model.language_model.set_experts_implementation(experts)
         return best_seconds(lambda: [run(_BATCHINGS[batching](step)) for step in steps], 1)
 
     seconds("grouped_mm", "padded", [steps[0][:1]])
     tried = functools.cache(lambda experts, batching: seconds(experts, batching, steps[:1]))
-    experts = min(_EXPERTS, key=lambda experts: tried(experts, "padded"))
+    # The eager form writes a whole layer's gradient for each expert, so it is no candidate in training.
+    experts = min(_EXPERTS[torch.is_grad_enabled() :], key=lambda experts: tried(experts, "padded"))
     batching = min(_BATCHINGS, key=lambda batching: tried(experts, batching)) if len(steps[0]) > 1 else "padded"
     tokens = sum(chat["input_ids"].shape[1] for step in steps[1:4] for chat in step)
     return tokens / seconds(experts, batching, steps[1:4]), f"{experts}, {batching}"

@@ -21,19 +21,20 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
-class CheckSettings(TrainSettings):
+class _CheckFlags:
     output: str | None = None
     """An .html file of examples as the model sees them; or a folder, such as the run's, for check.html."""
     examples: int = 24
     """How many the page shows."""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_positive(self, "examples")
+
+@dataclass(frozen=True, kw_only=True)
+class CheckSettings(_CheckFlags, TrainSettings):
+    pass
 
 
 @dataclass(frozen=True, kw_only=True)
-class RlCheckSettings(CheckSettings, RlSettings):
+class RlCheckSettings(_CheckFlags, RlSettings):
     """For a job with a reward, whose rows are prompts."""
 
 
@@ -42,8 +43,9 @@ def _processor(settings: SourceSettings, thinking: bool | None = None) -> Proces
     return Processor(source.folder, source.config, thinking=thinking)
 
 
-def check(settings: CheckSettings) -> Survey:
+def check(settings: CheckSettings | RlCheckSettings) -> Survey:
     """Read every row and decode its media, those of `eval_data` too. Print the result, or read its `bad_rows`."""
+    require_positive(settings, "examples")
     settings = replace(settings, skip_bad_rows=True)
     for_prompts = isinstance(settings, RlSettings)
     processor = _processor(settings, settings.thinking if isinstance(settings, RlSettings) else None)
@@ -64,12 +66,12 @@ def check(settings: CheckSettings) -> Survey:
 _kept_processor = functools.lru_cache(maxsize=4)(_processor)
 
 
-def count_tokens(model: str | SourceSettings, row: Json, *, seq_len: int | None = None) -> int:
+def count_tokens(model: str | Path | SourceSettings, row: Json, *, seq_len: int | None = None) -> int:
     """The tokens of a row in any layout, from its text and its media's headers. Paths start in the current folder.
 
     A row that ends with a reply counts as `score` sees it, and any other as `generate` does.
     """
-    processor = _kept_processor(SourceSettings(model=model) if isinstance(model, str) else model)
+    processor = _kept_processor(model if isinstance(model, SourceSettings) else SourceSettings(model=str(model)))
     chat = Chat.from_json(row, Path.cwd())
     limits = InputSettings(seq_len=seq_len).limits(processor.config, for_prompts=not chat.is_answered)
     return len(processor.prepare(chat, limits, generation_prompt=not chat.is_answered))

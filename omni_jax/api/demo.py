@@ -8,7 +8,7 @@ from typing import Any
 
 from omni_jax.api.generate import GenerateSettings, generate_replies
 from omni_jax.api.rl import RlSettings, reinforce
-from omni_jax.api.session import ModelSettings, required
+from omni_jax.api.session import ModelSettings
 from omni_jax.api.train import TrainSettings, fine_tune
 from omni_jax.demo.media import TASKS
 from omni_jax.demo.model import write_model
@@ -20,11 +20,12 @@ log = logging.getLogger(__name__)
 _SHOWN = 4
 
 
-def _files_folder(settings: TrainSettings) -> Path:
-    output = required(settings.output, "output")
-    if "://" in output or settings.hosts.detect or settings.hosts.count > 1:
+def _located[S: TrainSettings](settings: S, name: str) -> tuple[S, Path]:
+    """With an output folder, by default one for each seed; and the folder in it for the demo's own files."""
+    output = settings.output or f"runs/{name}{f'_seed_{settings.seed}' if settings.seed else ''}"
+    if "://" in str(output) or settings.hosts.detect or settings.hosts.count > 1:
         raise UserError("The demo runs on one host, in a local --output folder.")
-    return Path(output).expanduser() / "demo"
+    return dataclasses.replace(settings, output=output), Path(output).expanduser() / "demo"
 
 
 def _on_the_same_devices(settings: ModelSettings, model: str | None) -> dict[str, Any]:
@@ -38,7 +39,7 @@ def _replies(settings: ModelSettings, model: str | None, prompts: str) -> list[s
 
 def train_demo(settings: TrainSettings) -> dict[str, tuple[float, float]]:
     """Teach a small model to see and hear. Returns each modality's held-out accuracy: as is, and shuffled."""
-    folder = _files_folder(settings)
+    settings, folder = _located(settings, "demo")
     log.info("Writing pictures, videos, sounds and an untrained model to %s.", folder)
     lessons = write_questions(folder, "train", TASKS, each=400, seed=0)
     held_out = write_questions(folder, "test", TASKS, each=64, seed=1)
@@ -70,7 +71,7 @@ def train_demo(settings: TrainSettings) -> dict[str, tuple[float, float]]:
 
 def rl_demo(settings: RlSettings) -> tuple[float, float]:
     """Teach a guessing model to name colours, by reward alone. Returns its held-out reward before and after."""
-    folder = _files_folder(settings)
+    settings, folder = _located(settings, "demo_rl_control" if settings.grpo.shuffle_rewards else "demo_rl")
     lessons = write_questions(folder, "train", ["image"], each=512, seed=0)
     held_out = write_questions(folder, "test", ["image"], each=64, seed=1)
 

@@ -20,7 +20,7 @@ from omni_jax.inputs.processor import Processor
 from omni_jax.ops.kernels import Kernels
 from omni_jax.plan.collectives import collectives
 from omni_jax.plan.memory import WORKING, advice, estimated_working_bytes, resident_bytes, sampler_bytes
-from omni_jax.sharding import batch_shardings
+from omni_jax.sharding import batch_shardings, filled_rows
 from omni_jax.train.step import train_step
 from omni_jax.train.trainer import Trainer
 
@@ -28,15 +28,20 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
-class PlanSettings(TrainSettings):
+class _PlanFlags:
     hardware: str | None = None
     """CHIP-COUNT, such as h100-16, a100-8, v5p-128 or v6e-256."""
     output: str | None = None
-    """A JSON file for the plan."""
+    """A .json file for the plan; or a folder, such as the run's, for plan.json."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class RlPlanSettings(PlanSettings, RlSettings):
+class PlanSettings(_PlanFlags, TrainSettings):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class RlPlanSettings(_PlanFlags, RlSettings):
     """For a job with a reward."""
 
 
@@ -80,7 +85,7 @@ class LoweredStep:
     mesh: dict[str, int]
 
 
-def lower_step(settings: PlanSettings) -> LoweredStep:
+def lower_step(settings: PlanSettings | RlPlanSettings) -> LoweredStep:
     name = required(settings.hardware, "hardware")
     source = settings.source(weights=False)
     config = source.config
@@ -96,7 +101,7 @@ def lower_step(settings: PlanSettings) -> LoweredStep:
         execution = choose_execution(settings, config, settings.recompute)
         model = source.build(execution, settings.adapters(source))
         trainer = Trainer.abstract(source, model, mesh, settings.step(), settings.frozen_parts(buckets))
-        shapes = batch_shapes(config, settings.batch_size, buckets[-1])
+        shapes = batch_shapes(config, filled_rows(settings.batch_size, mesh, settings.accumulation), buckets[-1])
         values: Any = dict.fromkeys(value_names, jax.ShapeDtypeStruct(shapes.extent, jnp.float32))
         shapes = dataclasses.replace(shapes, values=values)
         batch = jax.tree.map(lambda like, place: like.update(sharding=place), shapes, batch_shardings(shapes, mesh))
@@ -112,7 +117,7 @@ def lower_step(settings: PlanSettings) -> LoweredStep:
     return LoweredStep(program, trainer, batch, memory, buckets, dict(mesh.shape))
 
 
-def plan_job(settings: PlanSettings) -> Plan:
+def plan_job(settings: PlanSettings | RlPlanSettings) -> Plan:
     """Compile the training step for the named GPUs, or lower it for the named TPUs, and report what it needs."""
     step = lower_step(settings)
     name = required(settings.hardware, "hardware")

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import jax
 
+from omni_jax.api.generate import SamplingSettings
 from omni_jax.api.session import open_session, required
 from omni_jax.api.train import TrainSettings
 from omni_jax.batch import Batch, Bucket
@@ -20,6 +21,7 @@ from omni_jax.sharding import batch_shardings
 from omni_jax.train.checkpoints import Checkpoints, Progress, run_to_resume
 from omni_jax.train.step import Loss, cross_entropy, score_step
 from omni_jax.train.trainer import Trainer
+from omni_jax.weights.run import latest_step
 from omni_jax.weights.source import absolute_path
 
 
@@ -32,7 +34,9 @@ class Policy:
     def __init__(self, settings: TrainSettings, loss: Loss = cross_entropy, temperature: float = 1.0) -> None:
         self.settings = settings
         self._engine: Engine | None = None
-        step = dataclasses.replace(settings.step(), loss=loss, temperature=temperature, router_bias_rate=0.0)
+        step = dataclasses.replace(
+            settings.step(), loss=loss, temperature=temperature, router_bias_rate=0.0, mtp_loss_weight=0.0
+        )
         with open_session(settings, settings.recompute) as self.session:
             source = self.session.source
             model = source.build(self.session.execution, settings.adapters(source))
@@ -48,14 +52,27 @@ class Policy:
         return self.session.processor.prepare(chat, limits, generation_prompt=generation_prompt)
 
     def sample(self, requests: Sequence[Request]) -> list[Completion]:
-        """From the live weights. A prompt and its reply together get `settings.seq_len` tokens."""
+        """From the live weights, up to the checkpoint's end tokens, with log-probabilities as `logprobs` gives them.
+
+        A prompt and its reply together get `settings.seq_len` tokens.
+        """
         if self._engine is None:
             context = self.settings.limits(self.session.config).tokens
             with self.session.active():
                 tokenizer, slots = self.session.processor.tokenizer, self.settings.batch_size
                 self._engine = Engine(self.trainer.model, tokenizer, slots=slots, context=context)
         self._engine.weights = weights_of(self.trainer.model)
-        return list(self._engine.complete(requests))
+        ends, temperature = (
+            SamplingSettings().sampling(self.session, 0).stop_token_ids,
+            self.trainer.definition.temperature,
+        )
+
+        def as_this_policy(request: Request) -> Request:
+            stops = request.sampling.stop_token_ids + ends
+            sampling = dataclasses.replace(request.sampling, stop_token_ids=stops, logprob_temperature=temperature)
+            return dataclasses.replace(request, sampling=sampling)
+
+        return list(self._engine.complete(map(as_this_policy, requests)))
 
     def batch(self, rows: Sequence[Sequence[Trajectory]], bucket: Bucket | None = None) -> Batch:
         """A global batch on the host. A fixed `bucket` avoids new compiles."""
@@ -84,6 +101,8 @@ class Policy:
     def save(self) -> None:
         """As a run's folder, which every command takes as its model."""
         folder = absolute_path(required(self.settings.output, "output"))
+        if latest_step(folder) == self.steps:
+            return
         with (
             self.session.active(),
             Checkpoints(folder, self._record, self.trainer, self.settings.keep_checkpoints) as saver,

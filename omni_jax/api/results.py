@@ -3,8 +3,10 @@
 import json
 import sys
 from collections.abc import Iterable
+from pathlib import Path
 
 import jax
+from etils import epath
 
 from omni_jax.config import Json
 from omni_jax.errors import UserError
@@ -20,12 +22,15 @@ def write_results(rows: Iterable[Json], output: str | None, *, data: str | None)
     elif output is None:
         sys.stdout.writelines(lines)
     else:
-        target = absolute_path(output)
+        target = epath.Path(output) if str(output).startswith("/dev/") else absolute_path(output)
         if target.is_dir() or (data and target == absolute_path(data)):
             raise UserError(
                 f"--output {output} is {'a folder' if target.is_dir() else 'the data file'}. Name a new file."
             )
         target.parent.mkdir(parents=True, exist_ok=True)
+        if "://" not in str(output) and target.exists() and not Path(target).is_file():  # a pipe or a device
+            with target.open("w") as file:
+                return file.writelines(lines)
         draft = target.with_name(f"{target.name}.partial")
         with draft.open("w") as file:
             file.writelines(lines)

@@ -2,14 +2,16 @@
 
 import dataclasses
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 from omni_jax.api.datasets import read_dataset
 from omni_jax.api.generate import SamplingSettings
 from omni_jax.api.session import open_session, required
 from omni_jax.api.train import TrainSettings, run_training
 from omni_jax.data.dataset import Dataset
+from omni_jax.data.loader import Loader
 from omni_jax.data.plans import Planner
 from omni_jax.errors import UserError, require_positive
 from omni_jax.inputs.processor import Processor
@@ -17,6 +19,7 @@ from omni_jax.model.state import with_weights
 from omni_jax.rl.grpo import Grpo
 from omni_jax.rl.rewards import load_reward
 from omni_jax.rl.rollouts import Rollouts
+from omni_jax.sharding import filled_rows
 from omni_jax.train.checkpoints import Progress
 from omni_jax.train.loop import Figures, Work
 from omni_jax.train.step import Step
@@ -57,9 +60,9 @@ class RlSettings(SamplingSettings, TrainSettings):
 
     def _for_prompts(self) -> TrainSettings:
         assert self.seq_len and self.max_new_tokens
-        shared = {field.name: getattr(self, field.name) for field in dataclasses.fields(TrainSettings)}
-        rows = {"batch_size": self.batch_size // self.grpo.group_size, "packing": False, "accumulation": 1}
-        return TrainSettings(**shared | rows | {"seq_len": self.seq_len - self.max_new_tokens})
+        shared: dict[str, Any] = {field.name: getattr(self, field.name) for field in dataclasses.fields(TrainSettings)}
+        shared |= {"batch_size": self.batch_size // self.grpo.group_size, "packing": False, "accumulation": 1}
+        return TrainSettings(**shared | {"seq_len": self.seq_len - self.max_new_tokens})
 
     def dataset(self, processor: Processor, data: str | None = None) -> Dataset:
         return read_dataset(self._for_prompts(), processor, data, need_targets=False, generation_prompt=True)
@@ -76,11 +79,14 @@ def reinforce(settings: RlSettings) -> list[Figures]:
     with open_session(settings, settings.recompute, thinking=settings.thinking) as session:
         planner = settings.planner(settings.dataset(session.processor), settings.seed)
         held_out = settings.dataset(session.processor, settings.eval_data) if settings.eval_data else None
-        sampling = dataclasses.replace(settings.sampling(session, settings.seed), tempered_logprobs=True)
+        sampling = dataclasses.replace(
+            settings.sampling(session, settings.seed), logprob_temperature=settings.step().temperature
+        )
         longest = max(int(dataset.footprints[:, 0].max()) for dataset in (planner.dataset, held_out) if dataset)
         started: list[Rollouts] = []
 
-        def feed(trainer: Trainer, progress: Progress) -> AbstractContextManager[Iterator[Work]]:
+        @contextmanager
+        def feed(trainer: Trainer, progress: Progress) -> Iterator[Iterator[Work]]:
             reference = None
             if settings.grpo.kl_weight:  # it shares the frozen weights
                 targets = session.source.targets(trainer.model, session.mesh)
@@ -90,8 +96,18 @@ def reinforce(settings: RlSettings) -> list[Figures]:
                 session, trainer.model, slots=min(settings.slots, settings.batch_size), longest_prompt=longest
             )
             started.append(Rollouts(trainer, engine, sampling, reward, settings.grpo, reference))
-            return nullcontext(started[0].work(planner, progress))
+            rows = filled_rows(settings.batch_size, session.mesh, settings.accumulation)
+            # Loading the prompts ahead finds broken files, on which all hosts then agree.
+            with Loader(planner, session.config, session.mesh, progress.position) as prompts:
+                yield started[0].work(
+                    prompts, planner.dataset, progress.step, rows, settings.limits(session.config).tokens
+                )
 
         evaluator = (lambda _: started[0].evaluate(held_out)) if held_out else None
-        identity = {"--grpo.group_size": settings.grpo.group_size, "--max_new_tokens": settings.max_new_tokens}
+        identity = {
+            "--grpo.group_size": settings.grpo.group_size,
+            "--grpo.shuffle_rewards": settings.grpo.shuffle_rewards,
+            "--max_new_tokens": settings.max_new_tokens,
+            "--reward": settings.reward,
+        }
         return run_training(settings, session, settings.step(), planner, feed, evaluator, identity)

@@ -1,5 +1,6 @@
 """The log-probability of every token of every chat."""
 
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -9,6 +10,8 @@ from omni_jax.config import Json
 from omni_jax.data.loader import Loader
 from omni_jax.errors import UserError
 from omni_jax.train.scoring import score_examples
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,8 +27,10 @@ def score(settings: ScoreSettings) -> Iterator[Json]:
         model = session.source.load(session.execution)
     with Loader(planner, session.config, session.mesh) as loader:
         for step in loader:
-            if step.broken:
-                raise UserError("\n".join(step.broken))
+            for message in step.broken:
+                if not settings.skip_bad_rows:
+                    raise UserError(f"{message}\nFix it, or leave it out with --skip_bad_rows true.")
+                log.warning("Skipped %s", message)
             with session.active():
                 results = list(score_examples(model, step, every_token=True))
             for scored in results:

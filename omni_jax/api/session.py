@@ -68,7 +68,11 @@ class ModelSettings(SourceSettings):
     kernels: KernelRequest = field(default_factory=KernelRequest)
     hosts: Hosts = field(default_factory=Hosts)
     compile_cache: str | None = None
-    """Where compiled programs persist: a folder or a gs:// path. By default omni_jax/xla in the user's cache."""
+    """Where compiled programs persist: a folder or a gs:// path. By default omni_jax/xla in the user's cache, or
+    OUTPUT/xla when several hosts train."""
+
+    def default_compile_cache(self) -> str:
+        return str(cache_folder("xla"))
 
 
 @dataclass(frozen=True)
@@ -105,6 +109,7 @@ def _start_jax(settings: ModelSettings) -> None:
         if (devices := math.prod(settings.mesh.sizes(1)) // hosts.count) > max(1, jax.config.jax_num_cpu_devices):
             jax.config.update("jax_num_cpu_devices", devices)
     if (hosts.detect or hosts.count > 1) and not jax.distributed.is_initialized():
+        jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM outside the loop
         if hosts.detect:
             jax.distributed.initialize()
         else:
@@ -112,7 +117,7 @@ def _start_jax(settings: ModelSettings) -> None:
                 hosts.coordinator, hosts.count, hosts.index, cluster_detection_method="deactivate"
             )
     if settings.compile_cache or not jax.config.jax_compilation_cache_dir:
-        jax.config.update("jax_compilation_cache_dir", settings.compile_cache or str(cache_folder("xla")))
+        jax.config.update("jax_compilation_cache_dir", settings.compile_cache or settings.default_compile_cache())
 
 
 def choose_execution(settings: ModelSettings, config: OmniConfig, recompute: Recompute) -> Execution:

@@ -1,5 +1,6 @@
 """Supervised fine-tuning."""
 
+import dataclasses
 import itertools
 import logging
 import math
@@ -7,6 +8,8 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
+
+import jax
 
 from omni_jax.api.datasets import DataSettings, read_dataset
 from omni_jax.api.session import ModelSettings, Session, open_session, required
@@ -17,6 +20,7 @@ from omni_jax.data.plans import Planner
 from omni_jax.errors import UserError, require_positive
 from omni_jax.inputs.processor import Processor
 from omni_jax.model.layers import Recompute
+from omni_jax.sharding import filled_rows
 from omni_jax.train.checkpoints import Checkpoints, Progress, run_to_resume
 from omni_jax.train.loop import Cadence, Figures, Work, fit
 from omni_jax.train.metrics import Reporter, read_metrics
@@ -85,6 +89,12 @@ class TrainSettings(DataSettings, ModelSettings):
         for name in ("learning_rate", "router_bias_rate", "auxiliary_loss_weight", "mtp_loss_weight", "seed"):
             if not 0 <= (getattr(self, name) or 0) < math.inf:
                 raise UserError(f"--{name} is {getattr(self, name)}; it must be 0 or more.")
+
+    def default_compile_cache(self) -> str:
+        """Only the first host writes it, so with several it goes where all can read."""
+        if self.output and jax.process_count() > 1:
+            return str(absolute_path(self.output) / "xla")
+        return super().default_compile_cache()
 
     def step(self) -> Step:
         return Step(
@@ -157,6 +167,8 @@ def run_training(
     log.info("Training %s parameters from step %d to %d. Buckets:", f"{size:,}", progress.step + 1, steps)
     for bucket in planner.buckets:
         log.info("  %s", bucket)
+    if empty := filled_rows(settings.batch_size, session.mesh, settings.accumulation) - settings.batch_size:
+        log.warning("Each step gets %d empty rows: --batch_size is no multiple of --mesh.data x --accumulation.", empty)
     peak = (1e-4 if lora.rank else 1e-5) if settings.learning_rate is None else settings.learning_rate
     trainer = trainer.loaded(source, settings.seed, resume)
     cadence = Cadence(
@@ -187,11 +199,14 @@ def fine_tune(settings: TrainSettings) -> list[Figures]:
     required(settings.output, "output")
     with open_session(settings, settings.recompute) as session:
         planner = settings.planner(settings.dataset(session.processor), settings.seed)
-        held_out = settings.eval_data and settings.planner(settings.dataset(session.processor, settings.eval_data))
+        one_part = dataclasses.replace(
+            settings, batch_size=settings.batch_size // settings.accumulation, accumulation=1
+        )
+        held_out = settings.eval_data and one_part.planner(settings.dataset(session.processor, settings.eval_data))
 
         @contextmanager
         def feed(_: Trainer, progress: Progress) -> Iterator[Iterator[Work]]:
-            with Loader(planner, session.config, session.mesh, progress.position) as loader:
+            with Loader(planner, session.config, session.mesh, progress.position, settings.accumulation) as loader:
                 yield map(Work, loader)
 
         evaluator = (lambda trainer: evaluate(trainer.model, held_out)) if held_out else None

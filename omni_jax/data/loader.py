@@ -17,6 +17,7 @@ from omni_jax.data.lazy import BrokenMedia, Seat
 from omni_jax.data.plans import Planner, Position, StepPlan
 from omni_jax.errors import UserError
 from omni_jax.inputs.example import Example
+from omni_jax.sharding import filled_rows
 
 _STEPS_AHEAD = 2
 _MESSAGE_BYTES = 1024  # of a message sent to the other hosts
@@ -31,6 +32,7 @@ class LoadedStep:
     batch: Batch
     real_tokens: int
     broken: tuple[str, ...]  # a message for each example that is padding in `batch`
+    broken_seats: frozenset[Seat] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,9 @@ class Loader:
         config: OmniConfig,
         mesh: Mesh,
         start: Position = Position(),  # noqa: B008 (frozen)
+        accumulation: int = 1,
     ) -> None:
+        self._rows = filled_rows(planner.rows, mesh, accumulation)
         self._dataset, self._config, self._mesh = planner.dataset, config, mesh
         attempts = _Plans(planner, start).map(lambda plan: self._attempt(plan, {}))
         self._attempts = iter(grain.experimental.ThreadPrefetchIterDataset(attempts, prefetch_buffer_size=_STEPS_AHEAD))
@@ -104,11 +108,11 @@ class Loader:
         assert attempt.batch is not None
         lengths = (self._dataset.footprints[index, 0] for seat, index in _seats(attempt.plan) if seat not in broken)
         messages = tuple(broken[seat] for seat in sorted(broken))
-        return LoadedStep(attempt.plan, attempt.examples, attempt.batch, int(sum(lengths)), messages)
+        return LoadedStep(attempt.plan, attempt.examples, attempt.batch, int(sum(lengths)), messages, frozenset(broken))
 
     def _attempt(self, plan: StepPlan, broken: Mapping[Seat, str]) -> _Attempt:
         """Load a step with the examples known to be `broken` as padding."""
-        rows: list[list[Example]] = [[] for _ in plan.rows]
+        rows: list[list[Example]] = [[] for _ in range(self._rows)]
         failures = {}
         for seat, index in _seats(plan):
             try:

@@ -3,7 +3,7 @@
 import wave
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import av
 import numpy as np
@@ -27,7 +27,7 @@ def _disc(
 
 
 def write_image(path: Path, colour: str, random: Random) -> None:
-    height, width = random.integers(40, 90, 2)
+    height, width = random.integers(40, 90, 2).tolist()
     centre, tint = random.uniform(0.3, 0.7, 2) * (height, width), _COLOURS[colour] + random.normal(0, 12, 3)
     Image.fromarray(_disc((height, width), centre, random.uniform(12, 20), tint, random)).save(path)
 
@@ -47,7 +47,7 @@ def write_sound(path: Path, kind: str, random: Random) -> None:
     progress = np.linspace(0, 1, int(random.uniform(0.5, 0.8) * SAMPLE_RATE))
     low, high = random.uniform(200, 400), random.uniform(2500, 4000)
     pitch = low * (high / low) ** {"rising": progress, "falling": 1 - progress}.get(kind, np.full_like(progress, 0.5))
-    loudness = {"beeping": np.sin(2 * np.pi * random.uniform(3, 5) * progress) > 0, "hissing": 0}.get(kind, 1)
+    loudness: Any = {"beeping": np.sin(2 * np.pi * random.uniform(3, 5) * progress) > 0, "hissing": 0}.get(kind, 1)
     samples = 0.5 * loudness * np.sin(2 * np.pi * np.cumsum(pitch) / SAMPLE_RATE) + random.normal(
         0, 0.01, len(progress)
     )

@@ -52,9 +52,16 @@ class Completion:
         if self._to_force:
             forced = self._to_force.pop(0)
             self.forced.append(len(self.token_ids))
-        reported_at = sampling.temperature if sampling.tempered_logprobs and sampling.temperature else 1.0
         top_k = min(sampling.top_k, np.iinfo(np.int32).max)
-        return True, sampling.temperature, top_k, sampling.top_p, self._random.random(), forced, reported_at
+        return (
+            True,
+            sampling.temperature,
+            top_k,
+            sampling.top_p,
+            self._random.random(),
+            forced,
+            sampling.logprob_temperature,
+        )
 
     def append(self, token: int, logprob: float) -> None:
         self.token_ids.append(token)

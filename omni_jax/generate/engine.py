@@ -73,7 +73,7 @@ class Engine:
 
     def _decode(self, cache: Cache, running: list[Completion | None]) -> tuple[Cache, list[tuple[int, float]]]:
         columns = zip(*(completion.next_draw() if completion else _IDLE for completion in running), strict=True)
-        draw = Draw(*map(np.array, columns, _DRAW_DTYPES))
+        draw = Draw._make(map(np.array, columns, _DRAW_DTYPES))
         cache, (tokens, logprobs) = programs.decode(self._blueprint, self.weights, cache, draw)
         return cache, list(zip(tokens.tolist(), logprobs.tolist(), strict=True))
 

@@ -23,10 +23,10 @@ class Sampling:
     stop: tuple[str, ...] = ()
     reasoning_budget: int | None = None  # tokens of thought after which </think> is forced
     seed: int = 0
-    tempered_logprobs: bool = False  # report log-probabilities at `temperature`, not at 1. Top-k and top-p never count.
+    logprob_temperature: float = 1.0  # at which log-probabilities are reported; top-k and top-p never count
 
     def __post_init__(self) -> None:
-        require_positive(self, "max_new_tokens", "top_p")
+        require_positive(self, "max_new_tokens", "top_p", "logprob_temperature")
         for name in ("temperature", "top_k", "reasoning_budget", "seed"):
             if not 0 <= (getattr(self, name) or 0) < math.inf:
                 raise UserError(f"--{name} is {getattr(self, name)}; it must be 0 or more.")

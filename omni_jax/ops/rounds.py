@@ -57,4 +57,4 @@ def sum_over_rounds[T](term: Callable[..., T], rounds: Int[Array, ""] | int, *op
     if isinstance(rounds, int) and rounds == 1:
         return term(0, *operands)
     leaves, structure = jax.tree.flatten(operands)
-    return _sum(lambda index, leaves: term(index, *structure.unflatten(leaves)), jnp.asarray(rounds), leaves)
+    return _sum(lambda index, leaves: term(index, *jax.tree.unflatten(structure, leaves)), jnp.asarray(rounds), leaves)

@@ -1,5 +1,6 @@
 """Choose each op's kernel for the current mesh, and check it against the XLA form before trusting it."""
 
+import itertools
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
@@ -31,7 +32,7 @@ class KernelRequest:
     """Overrides the choice of kernels. By default each op gets the fastest that the devices can run."""
 
     scan: ScanKernel | None = None
-    """The selective scan. The _interpret forms run an accelerator's kernel on the CPU."""
+    """The selective scan. pallas_tpu_interpret runs the TPU's kernel on the CPU."""
     attention: AttentionKernel | None = None
     experts: MatmulKernel | None = None
     """The experts' grouped matmul."""
@@ -58,10 +59,11 @@ def choose_kernels(config: OmniConfig, dtype: str, request: KernelRequest) -> Ke
     device = jax.sharding.get_abstract_mesh().abstract_device
     is_hopper = any(name in device.device_kind for name in _HOPPER_NAMES)
     best = _TPU if device.platform == "tpu" else _HOPPER if is_hopper else Kernels()
-    chosen = {}
+    chosen: dict[str, Any] = {}
     for op in (field.name for field in fields(Kernels)):
         asked, native = getattr(request, op), getattr(best, op)
-        runs_here = asked in (None, native, "xla", "recurrence") or asked.endswith("_interpret")
+        # The GPU's interpreter cannot run inside a step.
+        runs_here = asked in (None, native, "xla", "recurrence", "pallas_tpu_interpret", "splash_interpret")
         if not runs_here or (asked and not _serves(op, asked, config, dtype)):
             raise UserError(f"--kernels.{op} {asked} cannot run this model in {dtype} on {device.device_kind}.")
         chosen[op] = asked or (native if _serves(op, native, config, dtype) else "xla")
@@ -97,13 +99,20 @@ def _small_case(op: str, config: OmniConfig, dtype: str) -> tuple[Callable[..., 
         shapes = [(heads, mamba.head_size), (heads,), (1, mamba.state_size), (1, mamba.state_size)]
         return scan, [normal(1, _CHECK_TOKENS, *shape) for shape in shapes]
     if op == "attention":
+        heads_and_sizes = [(2, language.head_size), (1, language.head_size), (1, language.head_size)]
+        heads_and_sizes += [(1, config.vision.width // config.vision.heads)] * 3 if config.vision else []
 
-        def attend(kernel: AttentionKernel, *qkv: jax.Array) -> jax.Array:
-            query, key, value = qkv
-            mixed = attention.attend(query, key, value, jnp.asarray(segment_ids), causal=True, kernel=kernel)
-            return jnp.where(segment_ids[..., None, None] > 0, mixed, 0)
+        def attend(kernel: AttentionKernel, *arrays: jax.Array) -> jax.Array:
+            """The language model's, then the vision tower's."""
+            results = []
+            for (query, key, value), causal in zip(itertools.batched(arrays, 3), (True, False), strict=False):
+                mixed = attention.attend(
+                    query, key, value, jnp.asarray(segment_ids), causal=causal, kernel=kernel, longest=300
+                )
+                results.append(jnp.where(segment_ids[..., None, None] > 0, mixed, 0).ravel())
+            return jnp.concatenate(results)
 
-        return attend, [normal(1, _CHECK_TOKENS, heads, language.head_size) for heads in (2, 1, 1)]
+        return attend, [normal(1, _CHECK_TOKENS, *shape) for shape in heads_and_sizes]
     assert language.experts
     sizes = np.array([3, 0, 200, _CHECK_TOKENS - 203], np.int32)
 
@@ -111,21 +120,22 @@ def _small_case(op: str, config: OmniConfig, dtype: str) -> tuple[Callable[..., 
         local = partial(grouped_matmul.grouped_matmul, kernel=kernel)
         return jax.shard_map(local, out_specs=jax.P(), check_vma=False)(rows, weight, jnp.asarray(sizes))
 
-    return multiply, [normal(_CHECK_TOKENS, language.width), normal(len(sizes), language.experts.width, language.width)]
+    weight = normal(len(sizes), language.experts.width, language.width).astype(jnp.float32)  # as when it trains
+    return multiply, [normal(_CHECK_TOKENS, language.width), weight]
 
 
 def _fault(op: str, kernel: str, config: OmniConfig, dtype: str) -> str | None:
     """How `kernel` departs from the XLA form, in value or gradient."""
 
-    def results(kernel: str, *inputs: jax.Array) -> list[jax.Array]:
-        value, pull_back = jax.vjp(partial(function, kernel), *inputs)
+    def results(function: Callable[..., jax.Array], *inputs: jax.Array) -> list[jax.Array]:
+        value, pull_back = jax.vjp(function, *inputs)
         return [result.astype(jnp.float32) for result in (value, *pull_back(value))]
 
     with jax.set_mesh(make_mesh(MeshShape(1), jax.local_devices()[:1])):
-        function, inputs = _small_case(op, config, dtype)
-        expected = jax.device_get(jax.jit(results, static_argnums=0)("xla", *inputs))
+        case, inputs = _small_case(op, config, dtype)
+        expected = jax.device_get(jax.jit(partial(results, partial(case, "xla")))(*inputs))
         try:
-            actual = jax.device_get(jax.jit(results, static_argnums=0)(kernel, *inputs))
+            actual = jax.device_get(jax.jit(partial(results, partial(case, kernel)))(*inputs))
         except Exception as error:  # a compiler or driver can refuse in many ways
             return f"it raised {type(error).__name__}: {str(error)[:500]}"
     error_ = np.max([np.linalg.norm(a - e) / np.linalg.norm(e) for a, e in zip(actual, expected, strict=True)])

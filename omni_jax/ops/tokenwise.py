@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax.sharding import PartitionSpec
 
-from omni_jax.sharding import REPLICATED, TOKENS, Layout, shard, spec
+from omni_jax.sharding import AXES, REPLICATED, TOKENS, Layout, axis_size, dividing, shard, spec
 
 
 def tokenwise[T](function: Callable[..., T], weights: Any, *tokens: jax.Array, layout: Layout = REPLICATED) -> T:
@@ -19,7 +19,13 @@ def tokenwise[T](function: Callable[..., T], weights: Any, *tokens: jax.Array, l
         results = function(weights, *(array.reshape(-1, *array.shape[2:]) for array in tokens))
         return jax.tree.map(lambda array: array.reshape(*tokens[0].shape[:2], *array.shape[1:]), results)
 
-    token_spec: PartitionSpec = spec(tokens[0].shape[:2], TOKENS)
-    return jax.shard_map(on_device, out_specs=token_spec, check_vma=False)(
-        jax.tree.map(lambda weight: shard(weight, layout), weights), *(shard(array, TOKENS) for array in tokens)
+    def placed(weight: jax.Array) -> jax.Array:
+        # A gradient is summed over every axis that its spec leaves out, and on the CPU that copies even along an axis
+        # of one device. So those are named too.
+        idle = tuple(axis for axis in AXES if axis_size((axis,)) == 1)
+        first = dividing(len(weight), layout[0]) if layout else ()
+        return jax.reshard(shard(weight, layout), PartitionSpec(first + idle or None))
+
+    return jax.shard_map(on_device, out_specs=spec(tokens[0].shape[:2], TOKENS), check_vma=False)(
+        jax.tree.map(placed, weights), *(shard(array, TOKENS) for array in tokens)
     )

@@ -26,7 +26,7 @@ def _check_shapes(batch: Batch, config: OmniConfig) -> None:
     )
     values = dict.fromkeys(batch.values, jax.ShapeDtypeStruct(batch.extent, jnp.float32))
     expected = dataclasses.replace(batch_shapes(config, rows, bucket), values=values)  # type: ignore[arg-type]
-    if jax.tree.structure(batch) != jax.tree.structure(expected):
+    if len({jax.tree.structure(batch), jax.tree.structure(expected)}) > 1:
         raise UserError("The batch lacks an array, or was laid out for another --video_pruning.")
     for (path, array), like in zip(jax.tree.leaves_with_path(batch), jax.tree.leaves(expected), strict=True):
         name = f"batch{jax.tree_util.keystr(path)}"

@@ -17,6 +17,7 @@ from omni_jax.errors import UserError
 
 type Reward = Callable[[str, Json], float]
 
+_BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}")  # with braces two deep inside
 _NUMBER = re.compile(r"(?<![\w.])-?(?:\d{1,3}(?:,\d{3})+|\d{1,30})?(?:\.\d{1,30})?(?<=\d)(?:/[1-9]\d{0,30})?")
 
 
@@ -25,7 +26,7 @@ def final_answer(reply: str) -> str:
     answer = reply.rpartition("</think>")[2]
     if "<think>" in answer:
         return ""
-    return (re.findall(r"\\boxed\{([^{}]*)\}", answer) or [answer])[-1].strip()
+    return (_BOXED.findall(answer) or [answer])[-1].strip()
 
 
 def _expected(row: Json) -> Any:
@@ -47,6 +48,8 @@ def multiple_choice(reply: str, row: Json) -> float:
     """The row's answer is a letter, or an index from 0. A reply that names several letters earns nothing."""
     expected, answer = _expected(row), final_answer(reply)
     letter = chr(ord("A") + expected) if isinstance(expected, int) else expected.strip(" ().").upper()
+    if not re.fullmatch("[A-Z]", letter):
+        raise UserError(f"the answer {expected!r} is neither one letter nor an index")
     stated = re.findall(r"(?i:answer)(?: is)?\W*([A-Z])\b(?!\W+(?:or|and)\W+[A-Z]\b)", answer)[-1:]
     # "A" and "I" before a word are English.
     named = stated or re.findall(
@@ -74,7 +77,7 @@ def load_reward(name: str) -> Reward:
         sys.path.append(str(Path.cwd()))
     try:
         return getattr(importlib.import_module(module or __name__), function)
-    except (ImportError, AttributeError) as error:
+    except (ImportError, AttributeError, TypeError) as error:
         raise UserError(
             f"--reward {name}: {error}. Give exact_match, multiple_choice, number or MODULE:FUNCTION."
         ) from None

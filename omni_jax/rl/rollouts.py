@@ -1,17 +1,17 @@
 """Sample from the live weights, reward the replies, and make them the next step's batch."""
 
-import dataclasses
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from omni_jax.batch import Batch, Bucket
 from omni_jax.data.collate import place
 from omni_jax.data.dataset import Dataset
 from omni_jax.data.loader import LoadedStep
-from omni_jax.data.plans import Planner
 from omni_jax.generate.completion import Completion, Request
 from omni_jax.generate.engine import Engine
 from omni_jax.generate.programs import rung, size_ladder
@@ -22,7 +22,6 @@ from omni_jax.rl.grpo import Grpo
 from omni_jax.rl.rewards import Reward, checked_reward
 from omni_jax.rl.trajectories import Trajectory, make_batch
 from omni_jax.sharding import TOKENS, shard
-from omni_jax.train.checkpoints import Progress
 from omni_jax.train.loop import Figures, Work
 from omni_jax.train.step import score_step
 from omni_jax.train.trainer import Trainer
@@ -53,44 +52,51 @@ class Rollouts:
         return completions, np.asarray(multihost_utils.broadcast_one_to_all(np.float32(rewards)), np.float64)
 
     def evaluate(self, dataset: Dataset) -> Figures:
-        greedy = dataclasses.replace(self.sampling, temperature=0.0)
+        greedy = replace(self.sampling, temperature=0.0)
         _, rewards = self._play(
             dataset, range(len(dataset)), (Request(dataset[index], greedy) for index in range(len(dataset)))
         )
         return {"eval_reward": rewards.mean()}
 
-    def work(self, planner: Planner, progress: Progress) -> Iterator[Work]:
+    def work(
+        self, prompts: Iterable[LoadedStep], dataset: Dataset, first_step: int, rows_a_step: int, seq_len: int
+    ) -> Iterator[Work]:
         """A row is one reply. What is sampled depends on the seed and the step alone, so a resume repeats it."""
-        config, group = self.trainer.frozen.config, self.grpo.group_size
-        for step, plan in enumerate(planner.plans(progress.position), progress.step):
-            random, indices = np.random.default_rng([self.sampling.seed, step]), [i for row in plan.rows for i in row]
+        sizes = size_ladder(min(seq_len, self.engine.context))
+        for step, loaded in enumerate(prompts, first_step):
+            random = np.random.default_rng([self.sampling.seed, step])
+            usable = [row for row, held in enumerate(loaded.examples) if held and (row, 0) not in loaded.broken_seats]
             requests = (
                 Request(
-                    planner.dataset[index], dataclasses.replace(self.sampling, seed=int(random.integers(2**63))), group
+                    loaded.examples[row][0],
+                    replace(self.sampling, seed=int(random.integers(2**63))),
+                    self.grpo.group_size,
                 )
-                for index in indices
+                for row in usable
             )
-            completions, rewards = self._play(planner.dataset, indices, requests)
+            completions, rewards = self._play(dataset, [loaded.plan.rows[row][0] for row in usable], requests)
             advantages = self.grpo.advantages(random.permutation(rewards) if self.grpo.shuffle_rewards else rewards)
-            rows = [[_trajectory(done, advantage)] for done, advantage in zip(completions, advantages, strict=True)]
+            rows = [[trajectory] for trajectory in map(_trajectory, completions, advantages)]
             lengths = [len(row[0].example) for row in rows]
-            rows += [[]] * (planner.rows * group - len(rows))
-            bucket = dataclasses.replace(plan.bucket, tokens=rung(size_ladder(self.engine.context), max(lengths)))
-            batch = place(make_batch(rows, config, bucket), jax.sharding.get_mesh())
-            if self.reference is not None:
-                logprobs = score_step(self.reference, batch, self.trainer.definition.temperature).logprobs
-                batch = dataclasses.replace(
-                    batch, values=batch.values | {"reference_logprobs": shard(logprobs, TOKENS)}
-                )
-            examples = tuple(tuple(trajectory.example for trajectory in row) for row in rows)
+            bucket = replace(loaded.plan.bucket, tokens=rung(sizes, max(lengths, default=1)))
+            batch = self._batch(rows + [[]] * (rows_a_step - len(rows)), bucket)
+            examples = tuple((row[0].example,) for row in rows)
             figures = {"reward": rewards.mean(), "reply_tokens": np.mean([len(done.token_ids) for done in completions])}
-            yield Work(LoadedStep(plan, examples, batch, sum(lengths), ()), figures)
+            yield Work(replace(loaded, examples=examples, batch=batch, real_tokens=sum(lengths)), figures)
+
+    def _batch(self, rows: list[list[Trajectory]], bucket: Bucket) -> Batch:
+        batch = make_batch(rows, self.trainer.frozen.config, bucket)
+        zeros: Any = dict.fromkeys(self.grpo.value_names, np.zeros(batch.extent, np.float32))  # all rows may be empty
+        batch = place(replace(batch, values=zeros | batch.values), jax.sharding.get_mesh())
+        if self.reference is None:
+            return batch
+        logprobs = score_step(self.reference, batch, self.trainer.definition.temperature).logprobs
+        return replace(batch, values=batch.values | {"reference_logprobs": shard(logprobs, TOKENS)})
 
 
 def _trajectory(done: Completion, advantage: float) -> Trajectory:
     prompt = done.request.prompt
     trajectory = Trajectory.of_reply(prompt, done.token_ids, advantages=advantage, old_logprobs=done.logprobs)
-    trajectory.example.loss_mask[[len(prompt) + place for place in done.forced]] = (
-        False  # the policy did not choose these
-    )
+    not_chosen = [len(prompt) + place for place in done.forced]
+    trajectory.example.loss_mask[not_chosen] = False
     return trajectory

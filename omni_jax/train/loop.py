@@ -124,14 +124,18 @@ def fit(
                 log.warning("Step %d had %s and changed nothing.", progress.step, cause)
 
             stop_signal, is_last = stop_requested(), progress.step == len(learning_rates)
-            if cadence.evaluate and (is_last or (progress.step % cadence.evaluate_every == 0 and not stop_signal)):
-                figures |= cadence.evaluate()
-            reporter.report(progress.step, figures)
             if skipped_in_a_row == _MOST_SKIPPED_IN_A_ROW:
+                reporter.report(progress.step, figures)
                 raise UserError(f"{skipped_in_a_row} steps in a row changed nothing; the last had {cause}.")
-            if stop_signal or is_last or progress.step % cadence.checkpoint_every == 0:
-                reporter.sync()
-                checkpoints.save(progress)
+            try:
+                if cadence.evaluate and (is_last or (progress.step % cadence.evaluate_every == 0 and not stop_signal)):
+                    figures |= cadence.evaluate()
+            finally:  # a failed evaluation must not cost the training
+                reporter.report(progress.step, figures)
+                if stop_signal or is_last or progress.step % cadence.checkpoint_every == 0:
+                    reporter.sync()
+                    checkpoints.save(progress)
+            if stop_signal or is_last:
+                checkpoints.wait()  # while signals are still held off
             if stop_signal and not is_last:
-                checkpoints.wait()
                 raise Interrupted(stop_signal, f"Saved step {progress.step}. Run the same command again to resume.")

@@ -48,12 +48,13 @@ class Optimizer:
         self,
         weights: Weights,
         gradients: Weights,
+        gradient_norm: Float[Array, ""],
         moments: optax.ScaleByAdamState,
         learning_rate: Float[Array, ""],
         decayed: Collection[str],
     ) -> tuple[Weights, optax.ScaleByAdamState]:
-        clip = optax.clip_by_global_norm(self.clip_norm)
-        updates, _ = clip.update(gradients, clip.init(weights))
+        # One factor fuses into the update; optax's clipping would write every gradient out again.
+        updates = optax.tree.scale(jnp.minimum(1, self.clip_norm / gradient_norm), gradients)
         updates, new_moments = optax.scale_by_adam(self.beta1, self.beta2, self.eps).update(updates, moments)
         decay = {path: self.weight_decay if path in decayed else 0.0 for path in weights}
         return {path: w - learning_rate * (updates[path] + decay[path] * w) for path, w in weights.items()}, new_moments
@@ -67,9 +68,4 @@ def moment_shapes(weights: Weights) -> optax.ScaleByAdamState:
 
 
 def zero_moments(weights: Weights) -> optax.ScaleByAdamState:
-    return jax.tree.map(
-        lambda like: jax.make_array_from_callback(
-            like.shape, like.sharding, lambda _: np.zeros(like.sharding.shard_shape(like.shape), like.dtype)
-        ),
-        moment_shapes(weights),
-    )
+    return jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype, device=like.sharding), moment_shapes(weights))

@@ -26,15 +26,16 @@ class Scored:
 
 
 def score_examples(model: Omni, step: LoadedStep, *, every_token: bool) -> Iterator[Scored]:
-    """Row by row. Without `every_token`, only supervised tokens reach the head."""
+    """Row by row, broken examples aside. Without `every_token`, only supervised tokens reach the head."""
     batch = replace(step.batch, loss_mask=step.batch.segment_ids > 0) if every_token else step.batch
     forward = jax.device_get(score_step(model, batch))
     for row, examples in enumerate(step.examples):
         start = 0
-        for example in examples:
+        for place, example in enumerate(examples):
             own = (row, slice(start, start + len(example) - 1))
             arranged = replace(example, token_ids=np.insert(forward.targets[own], 0, example.token_ids[0]))
-            yield Scored(arranged, np.insert(forward.logprobs[own], 0, 0), np.insert(forward.wrong[own], 0, False))
+            if (row, place) not in step.broken_seats:
+                yield Scored(arranged, np.insert(forward.logprobs[own], 0, 0), np.insert(forward.wrong[own], 0, False))
             start += len(example)
 
 

@@ -133,15 +133,21 @@ class Step:
         """`frozen` is the model with None in place of the weights that `state` holds."""
         model = with_weights(frozen, state.weights | state.router_biases)
         gradients, metrics, loads = self.gradients(model, state.weights, batch)
-        decayed = {path for path, variable in variables(model).items() if variable.split}
-        weights, moments = self.optimizer.update(state.weights, gradients, state.moments, learning_rate, decayed)
-        biases = {
-            path: bias + self.router_bias_rate * jnp.sign(loads[path].mean() - loads[path])
-            for path, bias in state.router_biases.items()
-        }
         norm = optax.tree.norm(gradients)
+        decayed = {path for path, variable in variables(model).items() if variable.split}
+
+        def updated(state: TrainState) -> TrainState:
+            weights, moments = self.optimizer.update(
+                state.weights, gradients, norm, state.moments, learning_rate, decayed
+            )
+            biases = {
+                path: bias + self.router_bias_rate * jnp.sign(loads[path].mean() - loads[path])
+                for path, bias in state.router_biases.items()
+            }
+            return TrainState(weights, biases, moments)
+
         applied = jnp.isfinite(norm) & jnp.isfinite(metrics["loss"]) & batch.loss_mask.any()
-        state = optax.tree.where(applied, TrainState(weights, biases, moments), state)
+        state = jax.lax.cond(applied, updated, lambda state: state, state)
         return state, metrics | {"grad_norm": norm, "skipped": ~applied}
 
 

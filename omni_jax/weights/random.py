@@ -12,7 +12,7 @@ from omni_jax.weights.files import SINGLE_FILE, save_tensors
 from omni_jax.weights.names import tensors, unwrapped
 
 
-def _initial(name: str, shape: tuple[int, ...], random: np.random.Generator) -> np.ndarray:
+def initial_value(name: str, shape: tuple[int, ...], random: np.random.Generator) -> np.ndarray:
     if name.endswith("A_log"):
         return np.log(random.uniform(1, 4, shape))
     if name.endswith("dt_bias"):
@@ -30,7 +30,7 @@ def write_random_weights(folder: Path, seed: int = 0, dtype: DTypeLike = np.floa
     random = np.random.default_rng(seed)
     model = Omni(OmniConfig.from_folder(folder))
     values = {
-        unwrapped(name, model.config): _initial(name, shape, random).astype(
+        unwrapped(name, model.config): initial_value(name, shape, random).astype(
             np.float32 if name.endswith("correction_bias") else dtype
         )
         for name, shape, _, _ in tensors(weights_of(model))

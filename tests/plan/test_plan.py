@@ -70,7 +70,9 @@ def test_wrong_hardware_is_refused(hardware, cause):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("recipe", "hardware"), [("sft_v5p_128", "v5p-128"), ("sft_v6e_256", "v6e-256")])
+@pytest.mark.parametrize(
+    ("recipe", "hardware"), [("sft_v5p_128", "v5p-128"), ("sft_v6e_256", "v6e-256"), ("lora_v6e_8", "v6e-8")]
+)
 def test_the_released_step_lowers_for_tpu_pods(recipe, hardware):
     step = lower_step(settings(recipe, RELEASED, hardware))
     assert step.trainer.frozen.execution.kernels == Kernels("pallas_tpu", "splash", "mosaic_tpu")

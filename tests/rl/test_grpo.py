@@ -5,6 +5,8 @@ import jax
 import numpy as np
 import pytest
 
+from omni_jax.api.check import RlCheckSettings
+from omni_jax.api.plan import RlPlanSettings
 from omni_jax.api.rl import RlSettings, reinforce
 from omni_jax.batch import Batch
 from omni_jax.demo.questions import write_questions
@@ -55,6 +57,7 @@ def test_advantages_are_standardised_in_groups_and_equal_rewards_give_zero():
         ),
         (multiple_choice, 0, ["A", "A. A dog", "A is right"], ["A dog barks", "A or B", "The answer is A or B"]),
         (number, 1200.5, ["1,200.50", "3 then 1200.5.", "2401/2"], ["1200", "-1200.5", "none", "1200.5 or 3"]),
+        (exact_match, r"\frac{1}{2}", [r"So \boxed{\frac{1}{2}}."], [r"\boxed{\frac{1}{3}}"]),
         (number, "-0.5", ["-.5", "x = -1/2"], ["0.5", "1-0.5"]),
     ],
 )
@@ -138,3 +141,15 @@ def test_equal_rewards_give_a_zero_gradient(settings):
 def test_a_reward_that_raises_names_its_sample(settings):
     with pytest.raises(UserError, match=r"prompts.jsonl, line \d.*'train-\w+-0', sample 0.*KeyError"):
         reinforce(dataclasses.replace(settings, reward=f"{__name__}:raises"))
+
+
+def test_a_file_that_breaks_mid_run_costs_only_its_group(settings, tmp_path, caplog):
+    picture = tmp_path / "media" / "train-image-0.png"
+    picture.write_bytes(picture.read_bytes()[:200])
+    assert reinforce(settings)[-1]["broken_examples"] == 2
+    assert "prompts.jsonl, line 1" in caplog.text
+
+
+@pytest.mark.parametrize("kind", [RlPlanSettings, RlCheckSettings])
+def test_plan_and_check_see_the_job_that_rl_would_run(kind):
+    assert vars(RlSettings()).items() <= vars(kind()).items()

@@ -101,7 +101,7 @@ def test_a_resumed_run_repeats_an_uninterrupted_one_exactly(settings, tmp_path, 
 
 def test_a_run_resumes_on_another_mesh_in_that_meshs_layout(settings, tmp_path):
     expected = fine_tune(changed(settings, output=str(tmp_path / "whole")))
-    fine_tune(changed(settings, steps=2, mesh=MeshShape(2, 1, 4)))
+    fine_tune(changed(settings, steps=2, mesh=MeshShape(2, 1, 4), accumulation=4))
     with on_mesh(8):
         source, run = Source.open(settings.model), SavedRun.open(epath.Path(settings.output))
         frozen = settings.frozen_parts(())
@@ -244,3 +244,10 @@ def test_metrics_reach_a_bucket_by_upload(tmp_path):
                     reporter.report(step, {"loss": float(first)})
     assert losses(read_jsonl(tmp_path / "bucket/run/metrics.jsonl")) == [1, 1, 3, 3]
     assert list((tmp_path / "bucket/run/tensorboard").iterdir())
+
+
+def test_a_failed_evaluation_keeps_the_training(settings, monkeypatch):
+    monkeypatch.setattr("omni_jax.api.train.evaluate", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        fine_tune(changed(settings, steps=2, eval_data=settings.data))
+    assert SavedRun.open(epath.Path(settings.output)).step == 2
