@@ -61,8 +61,9 @@ class RlSettings(SamplingSettings, TrainSettings):
     def _for_prompts(self) -> TrainSettings:
         assert self.seq_len and self.max_new_tokens
         shared: dict[str, Any] = {field.name: getattr(self, field.name) for field in dataclasses.fields(TrainSettings)}
-        shared |= {"batch_size": self.batch_size // self.grpo.group_size, "packing": False, "accumulation": 1}
-        return TrainSettings(**shared | {"seq_len": self.seq_len - self.max_new_tokens})
+        shared.update(batch_size=self.batch_size // self.grpo.group_size, seq_len=self.seq_len - self.max_new_tokens)
+        shared.update(packing=False, accumulation=1)
+        return TrainSettings(**shared)
 
     def dataset(self, processor: Processor, data: str | None = None) -> Dataset:
         return read_dataset(self._for_prompts(), processor, data, need_targets=False, generation_prompt=True)

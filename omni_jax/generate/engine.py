@@ -35,7 +35,7 @@ class Engine:
         self._tokenizer, self._mesh, self._execution = tokenizer, jax.sharding.get_mesh(), model.execution
         self._blueprint, self._width = blueprint_of(model), model.config.language.width
         self._encoder = MediaEncoder(model.config, lambda batch: programs.encode(self._blueprint, self.weights, batch))
-        self._chunk_sizes = size_ladder(min(prefill_chunk, context))
+        self._chunk_sizes = size_ladder(min(prefill_chunk, context), half_steps=True)
 
     @contextmanager
     def _active(self) -> Iterator[None]:

@@ -10,6 +10,7 @@ from fractions import Fraction
 import av
 import numpy as np
 import scipy.fft
+import scipy.sparse
 import soxr
 from av.audio.stream import AudioStream
 from av.container import InputContainer
@@ -86,7 +87,7 @@ def _mono_blocks(container: InputContainer) -> Iterator[Float[np.ndarray, " samp
     for frame in itertools.chain([first], frames, [None]):
         for block in as_float.resample(frame):
             channels = block.layout.nb_channels
-            mono = block.to_ndarray().reshape(-1, channels) @ np.full(channels, 1 / channels, np.float32)
+            mono = functools.reduce(np.add, block.to_ndarray().reshape(-1, channels).T) / np.float32(channels)
             if not np.isfinite(mono).all():
                 raise ValueError("it has samples that are not finite")
             yield mono if first.rate == SAMPLE_RATE else resampler.resample_chunk(mono)
@@ -134,9 +135,10 @@ def same_sound(first: Sequence[Clip], second: Sequence[Clip]) -> bool:
 
 
 @functools.cache
-def _mel_filters(bands: int) -> Float[np.ndarray, "bins bands"]:
+def _mel_filters(bands: int) -> scipy.sparse.csr_array:
+    """[bands, bins]. A band covers few bins, and a dense product would also wake BLAS's threads for too little work."""
     filters = mel_filter_bank(_FFT // 2 + 1, bands, 0, SAMPLE_RATE / 2, SAMPLE_RATE, norm="slaney", mel_scale="slaney")
-    return filters.astype(np.float32)
+    return scipy.sparse.csr_array(filters.T.astype(np.float32))
 
 
 def log_mel(samples: Float[np.ndarray, " samples"], bands: int) -> Float[np.ndarray, "frames bands"]:
@@ -156,7 +158,7 @@ def log_mel(samples: Float[np.ndarray, " samples"], bands: int) -> Float[np.ndar
         block = windows[start : start + _BLOCK_FRAMES]
         np.multiply(block, hann, out=buffer[: len(block), :_WINDOW])
         spectrum = scipy.fft.rfft(buffer[: len(block)])
-        mel[start : start + len(block)] = (spectrum.real**2 + spectrum.imag**2) @ _mel_filters(bands)
+        mel[start : start + len(block)] = (_mel_filters(bands) @ (spectrum.real**2 + spectrum.imag**2).T).T
     mel = np.log(mel + np.float32(2**-24))
     # In float32 a silent band's mean is off by as much as the 1e-5 that it is then divided by.
     mel -= mel.mean(axis=0, dtype=np.float64).astype(np.float32)

@@ -52,11 +52,12 @@ def reading(source: Source) -> Iterator[str | IO[bytes]]:
 
 @contextmanager
 def open_container(source: Source) -> Iterator[InputContainer]:
-    # A playlist may name addresses, which reading a dataset must not fetch.
-    with (
-        reading(source) as file,
-        av.open(file, "r", container_options={"protocol_whitelist": "file"}) as container,
-    ):
+    options = {"protocol_whitelist": "file"}  # a playlist may name addresses, which reading a dataset must not fetch
+    with reading(source) as file:
         with _open(source) as header:
+            if header.read(12)[8:] == b"WAVE":  # searching its samples for another codec takes longer than reading them
+                options["max_probe_packets"] = "1"
+            header.seek(0)
             require_whole(header)
-        yield container
+        with av.open(file, "r", container_options=options) as container:
+            yield container
