@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from omni_jax.errors import UserError
 from omni_jax.ops.attention import attend, supports
 from omni_jax.ops.attention.ranges import KeyRanges, segment_ranges
 from omni_jax.ops.attention.xla import blockwise_attention
@@ -178,7 +179,7 @@ def lower_attention(hardware, kernel, rows, time, heads, kv_heads, size, causal,
 
 
 def test_splash_refuses_more_blocks_than_it_can_list():
-    with pytest.raises(ValueError, match="too many blocks"):
+    with pytest.raises(UserError, match="too many blocks"):
         lower_attention("v6e-1", "splash", *RELEASED_SHAPES[-1][:-1], longest=None)
 
 

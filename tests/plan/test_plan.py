@@ -82,7 +82,7 @@ def test_the_released_step_lowers_for_tpu_pods(recipe, hardware):
 
 @pytest.mark.slow
 def test_a_job_that_does_not_fit_gets_advice(few_layers):
-    result = plan_job(settings("sft_v6e_256", few_layers, "v5e-4", "--batch_size", "32"))
+    result = plan_job(settings("sft_v6e_256", few_layers, "v5e-4", "--batch_size", "32", "--max_image_tokens", "2048"))
     assert not result.fits and "--accumulation 32" in str(result)
 
 
@@ -90,18 +90,7 @@ def test_a_job_that_does_not_fit_gets_advice(few_layers):
 @pytest.mark.parametrize("rl", [False, True])
 def test_the_65536_token_program_moves_little_and_holds_no_dense_array(few_layers, rl):
     pytest.importorskip("jax_cuda13_plugin")
-    rl_flags = [
-        "--reward",
-        "number",
-        "--mesh.tensor",
-        "4",
-        "--batch_size",
-        "2",
-        "--grpo.group_size",
-        "2",
-        "--accumulation",
-        "2",
-    ]
+    rl_flags = ["--reward=number", "--batch_size=2", "--grpo.group_size=2", "--accumulation=2"]
     step = lower_step(
         settings("sft_64k_h100_16", few_layers, "h100-16", *rl_flags * rl, kind=RlPlanSettings if rl else PlanSettings)
     )
@@ -117,5 +106,6 @@ def test_the_65536_token_program_moves_little_and_holds_no_dense_array(few_layer
     assert not [one for one in moves for shape in one.shapes if 1856 in shape]  # only expert weights are that wide
     assert compiled.memory_analysis().temp_size_in_bytes < 8 * GIB
     shapes = {tuple(map(int, sizes.split(","))) for sizes in re.findall(r"(?:bf16|f32|pred)\[([\d,]+)\]", hlo)}
-    assert max(map(np.prod, shapes)) <= 131072 * 2688 * 1.1, max(shapes, key=np.prod)  # the head is the largest array
+    # Nothing outgrows the head but the audio tower's first feature maps, [rows, lanes, time, bands, 256].
+    assert not [shape for shape in shapes if np.prod(shape) > 131072 * 2688 and (len(shape), shape[-1]) != (5, 256)]
     assert not [shape for shape in shapes if {4096, 131072} <= set(shape) or shape.count(65536) > 1]

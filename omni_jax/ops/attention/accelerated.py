@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 from tokamax._src.ops.attention import pallas_mosaic_gpu_kernel_sm90 as hopper
 from tokamax._src.ops.experimental.tpu.splash_attention import splash_attention_kernel as splash
 
+from omni_jax.errors import UserError
 from omni_jax.ops.attention import hopper_backward
 from omni_jax.ops.attention.ranges import KeyRanges, segment_ranges
 
@@ -90,7 +91,10 @@ def _splash_blocks(time: int, block: int, longest: int, causal: bool) -> list[sp
     distance, reach = index[:, None] - index, -(-(longest - 1) // block)
     reached = (distance <= reach) & (distance >= (0 if causal else -reach))
     if reached.sum() > _MOST_SPLASH_BLOCKS:
-        raise ValueError(f"Segments of up to {longest} in {time} tokens are too many blocks for splash attention.")
+        raise UserError(
+            f"Segments of up to {longest} among one device's {time} tokens or patches are too many blocks for splash "
+            "attention. Raise --accumulation or --mesh.data, or lower --max_image_tokens or --seq_len."
+        )
     return [
         splash.MaskInfo(
             mask_next=None,
