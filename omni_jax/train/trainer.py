@@ -44,9 +44,7 @@ class Trainer:
         else:
             moments = zero_moments(self.state.weights)
         # On the CPU a loaded array is NumPy's memory, and the first step would copy them all at once.
-        trained, biases = (
-            {path: jax.device_put(weights.pop(path), may_alias=False) for path in paths} for paths in self.state[:2]
-        )
+        trained, biases = ({path: weights.pop(path).copy() for path in paths} for paths in self.state[:2])
         return type(self)(self.definition, TrainState(trained, biases, moments), with_weights(self.frozen, weights))
 
     @property
