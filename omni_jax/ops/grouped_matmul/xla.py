@@ -61,7 +61,8 @@ def rows_by_weight(
         product = jnp.where(in_use, product, jax.lax.dynamic_slice_in_dim(result, first, len(in_use)))
         return jax.lax.dynamic_update_slice_in_dim(result, product, first, 0)
 
-    result = jnp.zeros((len(rows), weight.shape[1 if transpose else 2]), rows.dtype)
+    # Any filler serves. With a constant one, XLA would make every layer's buffer at the start of the step.
+    result = jnp.full((len(rows), weight.shape[1 if transpose else 2]), rows[0, 0])
     return _for_tiles(visit, result, group_sizes, len(rows), math.prod(weight.shape[1:]))
 
 
