@@ -53,8 +53,15 @@ def place_columns(row: Json, turns: Sequence[Turn], finder: MediaFinder) -> None
 def _columns(row: Json, in_parts: set[str]) -> dict[str, list[object]]:
     """`in_parts` are the kinds of the media that the turns hold themselves."""
     columns = {
-        kind: _column(row, *COLUMNS[kind], *(() if kind in in_parts else PATH_COLUMNS[kind])) for kind in COLUMNS
+        kind: _column(row, *COLUMNS[kind]) or ([] if kind in in_parts else _column(row, *PATH_COLUMNS[kind]))
+        for kind in COLUMNS
     }
+    for kind, names in COLUMNS.items():
+        filled = [name for name in names if _column(row, name)]
+        if any(entry not in columns[kind] for name in filled for entry in _column(row, name)):
+            raise UserError(
+                f"`{'` and `'.join(filled)}` hold different files; list them all in one, and rename the rest"
+            )
     if in_parts or any(columns.values()):
         return columns
     files = [file for name in row if _FILE_NAME.fullmatch(str(name)) for file in _column(row, name)]
@@ -65,8 +72,9 @@ def _columns(row: Json, in_parts: set[str]) -> dict[str, list[object]]:
 
 
 def _column(row: Json, *names: str) -> list[object]:
-    value = next((row[name] for name in names if row.get(name)), None)
-    return [entry for entry in (value if isinstance(value, list) else [value]) if entry is not None]
+    """The entries of the first that has any."""
+    values = (row[name] if isinstance(row[name], list) else [row[name]] for name in names if row.get(name))
+    return next(filter(None, ([entry for entry in value if entry is not None] for value in values)), [])
 
 
 def _slots_from_tags(questions: Sequence[list[Part]], columns: dict[str, list[Media]], *, required: bool) -> None:

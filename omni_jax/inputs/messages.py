@@ -1,5 +1,6 @@
 """One message, in any of its spellings, as the chat template takes it."""
 
+import json
 from typing import Any, NamedTuple
 
 from omni_jax.config import Json
@@ -18,6 +19,7 @@ _OTHER_ROLE_NAMES = {
     "function": "tool",
     "observation": "tool",
 }
+_LEARNING_SWITCHES = ("weight", "train", "training", "loss")  # OpenAI's, Axolotl's two and ms-swift's
 _TEXT_TYPES = ("text", "input_text", "output_text")
 _MEDIA_TYPES = {name: kind for kind in MEDIA_KINDS for name in (kind, f"{kind}_url", f"input_{kind}")}
 PART_SOURCE_KEYS = (*_MEDIA_TYPES, "url", "path")
@@ -58,8 +60,9 @@ def read_turn(raw: Any, finder: MediaFinder) -> Turn:
     role = fields["role"] = _OTHER_ROLE_NAMES.get(named, named)
     if role not in ROLES:
         raise UserError(f"the role {named!r} is not one of {', '.join(ROLES)}")
-    if role == "assistant" and fields.get("weight") == 0:
-        raise UserError("it has `weight` 0, but every assistant turn is learned from")
+    for name in _LEARNING_SWITCHES:
+        if role == "assistant" and fields.get(name) == 0:
+            raise UserError(f"it has `{name}` {json.dumps(fields[name])}, but every assistant turn is learned from")
     content = fields.pop("content", fields.pop("value", None))
     if (reasoning := first_of(fields, "reasoning_content", "reasoning", "thinking")) is not None:
         fields["reasoning_content"] = expect(reasoning, str, "`reasoning_content`")

@@ -108,6 +108,8 @@ def test_tags_stay_where_they_were_put_and_take_media_in_order():
         ({"prompt": "a", "image": {"width": 3}}, "must be a path"),
         ({"prompt": "a", "image": "data:image/png;base64,abcde"}, "not valid base64"),
         ({"messages": [{"role": "assistant", "content": "a", "weight": 0}]}, "`weight` 0"),
+        ({"messages": [{"role": "assistant", "content": "a", "train": False}]}, "`train` false"),
+        ({"prompt": "a", "images": [PICTURE], "image": OTHER}, "`images` and `image` hold different files"),
         ({"image": PICTURE, "ground_truth": "{}"}, "neither `gt_parse`"),
         ({"caption": "a", "label": 1}, "its fields are caption, label"),
     ],
