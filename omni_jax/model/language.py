@@ -15,6 +15,7 @@ from omni_jax.model.layers import Execution, Mlp, RMSNorm, gathered, parameter
 from omni_jax.model.mamba import Mamba, MambaMemory
 from omni_jax.model.moe import Balance, MixtureOfExperts
 from omni_jax.ops.attention.cached import KeyValues
+from omni_jax.ops.deadline import gradients_together
 from omni_jax.ops.gather import embed
 from omni_jax.ops.logprobs import Predictions, target_logprobs
 from omni_jax.sharding import EVERY_AXIS, REPLICATED, shard
@@ -61,9 +62,11 @@ def run_layers(
 ) -> tuple[Float[Array, "rows time width"], dict[int, Balance]]:
     """Also each expert layer's balance, by its index."""
     apply = execution.recomputed(Layer.__call__)
-    balances = {}
-    for index, layer in enumerate(layers):
-        x, _, balance = apply(layer, x, segment_ids)
+    layers, balances = list(layers), {}
+    for index in range(len(layers)):
+        # The next layer's gradients are due with this one's input's, so that their reduction overlaps this layer.
+        x, layers[index + 1 : index + 2] = gradients_together((x, layers[index + 1 : index + 2]))
+        x, _, balance = apply(layers[index], x, segment_ids)
         if balance is not None:
             balances[index] = balance
     return x, balances

@@ -87,9 +87,7 @@ class Adapter(nnx.Module):
         self.scale = scale
 
     def __call__(self, x: Array, multiply: Callable[[Array, nnx.Variable], Array]) -> Array:
-        # This ties the factors' gradients to the input's. Left free, XLA puts them off and holds their activations.
-        x, a, b = jax.lax.optimization_barrier((x, self.a, self.b))
-        return multiply(multiply(x, a) * self.scale, b)
+        return multiply(multiply(x, self.a) * self.scale, self.b)
 
 
 def _multiply(x: Float[Array, "... inputs"], weight: nnx.Variable) -> Float[Array, "... outputs"]:

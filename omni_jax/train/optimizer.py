@@ -2,12 +2,13 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from omni_jax.errors import UserError
 from omni_jax.model.state import Weights
@@ -52,12 +53,30 @@ class Optimizer:
         moments: optax.ScaleByAdamState,
         learning_rate: Float[Array, ""],
         decayed: Collection[str],
+        applied: Bool[Array, ""],
     ) -> tuple[Weights, optax.ScaleByAdamState]:
-        # One factor fuses into the update; optax's clipping would write every gradient out again.
-        updates = optax.tree.scale(jnp.minimum(1, self.clip_norm / gradient_norm), gradients)
-        updates, new_moments = optax.scale_by_adam(self.beta1, self.beta2, self.eps).update(updates, moments)
-        decay = {path: self.weight_decay if path in decayed else 0.0 for path in weights}
-        return {path: w - learning_rate * (updates[path] + decay[path] * w) for path, w in weights.items()}, new_moments
+        """Unless `applied`, nothing changes: for the moments, the gradients become 0 and the betas 1.
+
+        Clipping and skipping are scalars, so they fuse into the update. A branch would hold every gradient in float32,
+        and a choice between the old moments and the new would copy them.
+        """
+        clipped = optax.tree.scale(jnp.minimum(1, self.clip_norm / gradient_norm), gradients)
+        clipped = jax.tree.map(lambda gradient: jnp.where(applied, gradient, 0), clipped)
+        count = moments.count + applied
+
+        def averaged(old: Any, beta: float, power: int) -> tuple[Any, Any]:
+            kept, added = jnp.where(applied, beta, 1), 1 - beta
+            new = jax.tree.map(lambda old, gradient: kept * old + added * gradient**power, old, clipped)
+            return new, optax.tree.bias_correction(new, beta, jnp.maximum(count, 1))
+
+        (mu, mean), (nu, square) = averaged(moments.mu, self.beta1, 1), averaged(moments.nu, self.beta2, 2)
+
+        def updated(path: str, weight: Array) -> Array:
+            decay = self.weight_decay if path in decayed else 0.0
+            direction = mean[path] / (jnp.sqrt(square[path]) + self.eps) + decay * weight
+            return jnp.where(applied, weight - learning_rate * direction, weight)
+
+        return {path: updated(path, weight) for path, weight in weights.items()}, optax.ScaleByAdamState(count, mu, nu)
 
 
 def moment_shapes(weights: Weights) -> optax.ScaleByAdamState:

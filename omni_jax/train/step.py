@@ -135,20 +135,15 @@ class Step:
         gradients, metrics, loads = self.gradients(model, state.weights, batch)
         norm = optax.tree.norm(gradients)
         decayed = {path for path, variable in variables(model).items() if variable.split}
-
-        def updated(state: TrainState) -> TrainState:
-            weights, moments = self.optimizer.update(
-                state.weights, gradients, norm, state.moments, learning_rate, decayed
-            )
-            biases = {
-                path: bias + self.router_bias_rate * jnp.sign(loads[path].mean() - loads[path])
-                for path, bias in state.router_biases.items()
-            }
-            return TrainState(weights, biases, moments)
-
         applied = jnp.isfinite(norm) & jnp.isfinite(metrics["loss"]) & batch.loss_mask.any()
-        state = jax.lax.cond(applied, updated, lambda state: state, state)
-        return state, metrics | {"grad_norm": norm, "skipped": ~applied}
+        weights, moments = self.optimizer.update(
+            state.weights, gradients, norm, state.moments, learning_rate, decayed, applied
+        )
+        biases = {
+            path: bias + applied * self.router_bias_rate * jnp.sign(loads[path].mean() - loads[path])
+            for path, bias in state.router_biases.items()
+        }
+        return TrainState(weights, biases, moments), metrics | {"grad_norm": norm, "skipped": ~applied}
 
 
 @partial(jax.jit, static_argnums=0, donate_argnums=1)
