@@ -71,15 +71,17 @@ class LazyArray:
         for item in dict.fromkeys(block.item for block in blocks):
             files.setdefault((type(item), item.source, None if isinstance(item, Clip) else item.grid), []).append(item)
         causes: dict[Seat, str] = {}
+
+        def decode_file(items: list[Item]) -> None:
+            try:
+                self._decoded.update(zip(items, read_items(items, self._config), strict=True))
+            except UserError as error:
+                causes.update({block.seat: str(error) for block in blocks if block.item in items})
+
         with ThreadPoolExecutor(_DECODING_THREADS) as pool:
-            jobs = [(items, pool.submit(read_items, items, self._config)) for items in files.values()]
-            for items, job in jobs:
-                try:
-                    self._decoded.update(zip(items, job.result(), strict=True))
-                except UserError as error:
-                    causes |= {block.seat: str(error) for block in blocks if block.item in items}
+            list((pool.map if len(files) > 1 else map)(decode_file, files.values()))
         if causes:
-            raise BrokenMedia(causes)
+            raise BrokenMedia(dict(sorted(causes.items())))
 
     def _ranges(self, index: Slices) -> list[range]:
         if len(index) > self.ndim or not all(isinstance(part, slice) and part.step in (None, 1) for part in index):

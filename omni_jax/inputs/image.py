@@ -18,7 +18,8 @@ from omni_jax.inputs.example import Grid
 from omni_jax.inputs.source import Source, reading
 
 MAX_PIXELS = 128_000_000
-_HUGE_PIXELS, _STRIP_PIXELS = 32_000_000, 4_000_000
+_HUGE_PIXELS = 32_000_000
+_STRIP_PIXELS = 2**17  # few enough to stay in cache
 _ONE_HUGE_IMAGE = threading.Lock()
 # What each EXIF orientation needs: the sideways ones a transpose, and then these flips.
 _SIDEWAYS = (5, 6, 7, 8)

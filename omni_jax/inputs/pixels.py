@@ -6,13 +6,19 @@ is two small matrix products, and only a strip of the picture is ever held as fl
 
 import functools
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from jaxtyping import Float, Int, Real
 
 from omni_jax.batch import MERGE
 from omni_jax.config import VisionConfig
-from omni_jax.inputs.example import Grid
+from omni_jax.inputs.example import Grid, round_up
+
+RESIZING_THREADS = 2
+# OpenBLAS keeps a product of up to this many multiplications in the calling thread. Its own threads would spin on the
+# cores that other files and frames need.
+_UNTHREADED = 2**18
 
 
 def _cubic(distance: Float[np.ndarray, "*shape"]) -> Float[np.ndarray, "*shape"]:
@@ -37,7 +43,7 @@ def _bands(
 
 
 def to_patches(
-    picture: Real[np.ndarray, "height width 3"], grid: Grid, config: VisionConfig
+    picture: Real[np.ndarray, "height width 3"], grid: Grid, config: VisionConfig, threads: int = RESIZING_THREADS
 ) -> Float[np.ndarray, "patches values"]:
     """Patches of a picture with values from 0 to 255: square by square, each (channel, y, x)."""
     height, width, _ = picture.shape
@@ -49,12 +55,21 @@ def to_patches(
     gain, shift = 1 / (255 * std), np.repeat(np.array(config.pixel_mean, np.float32), patch**2) / std
 
     patches = np.empty((down, across, MERGE, MERGE, 3, patch, patch), np.float32)
-    for out, inputs, weights in zip(patches, rows, row_weights, strict=True):
-        strip = picture[inputs[0] : inputs[-1] + 1].astype(np.float32, order="C").reshape(len(inputs), -1)
-        by_column = (strip.T @ weights).reshape(width, 3 * side)
-        squares = by_column[columns].transpose(0, 2, 1) @ column_weights
-        out[...] = squares.reshape(across, 3, MERGE, patch, MERGE, patch).transpose(0, 2, 4, 1, 3, 5)
-        values = out.reshape(-1, config.patch_values)
-        values *= gain
-        values -= shift
+    taps = rows.shape[1]
+    piece = max(1, _UNTHREADED // (taps * side * 16)) * 16
+
+    def fill(lines: range) -> None:
+        strip = np.zeros((taps, round_up(3 * width, piece)), np.float32)
+        pieces = strip.reshape(taps, -1, piece).transpose(1, 2, 0)
+        for line in lines:
+            strip[:, : 3 * width].reshape(taps, width, 3)[...] = picture[rows[line, 0] : rows[line, -1] + 1]
+            by_column = (pieces @ row_weights[line]).reshape(-1, side)[: 3 * width].reshape(width, 3 * side)
+            squares = by_column[columns].transpose(0, 2, 1) @ column_weights
+            patches[line] = squares.reshape(across, 3, MERGE, patch, MERGE, patch).transpose(0, 2, 4, 1, 3, 5)
+            values = patches[line].reshape(-1, config.patch_values)
+            values *= gain
+            values -= shift
+
+    with ThreadPoolExecutor(threads) as pool:
+        list((pool.map if threads > 1 else map)(fill, (range(first, down, threads) for first in range(threads))))
     return patches.reshape(grid.patches, config.patch_values)

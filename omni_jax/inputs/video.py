@@ -1,7 +1,9 @@
 """Videos: which frames are sampled, their grid and their labels, and decoding only those frames."""
 
 import math
+from collections import deque
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -14,7 +16,7 @@ from jaxtyping import Float, Int, UInt8
 from omni_jax.batch import MERGE, PATCHES_PER_TOKEN
 from omni_jax.config import VisionConfig
 from omni_jax.inputs.example import Clip, Frame, Grid, Tubelet, round_up
-from omni_jax.inputs.pixels import to_patches
+from omni_jax.inputs.pixels import RESIZING_THREADS, to_patches
 from omni_jax.inputs.source import Source, open_container
 
 FRAMES_PER_SECOND = 2
@@ -159,9 +161,19 @@ def read_tubelets(tubelets: Sequence[Tubelet], config: VisionConfig) -> list[Flo
         for offset, frame in enumerate(tubelet.frames):
             places.setdefault(frame, []).append((index, offset))
     frames = sorted(places, key=lambda frame: frame.timestamp)
-    with open_container(source) as container:
+
+    def cut(frame: Frame, picture: UInt8[np.ndarray, "height width 3"]) -> None:
+        patches = to_patches(picture, grid, config, threads=1)
+        for index, offset in places[frame]:
+            pixels[index, :, offset] = patches
+
+    # Frames are resized while the next are decoded. Only a few wait, since they are large.
+    jobs: deque[Future[None]] = deque()
+    with open_container(source) as container, ThreadPoolExecutor(RESIZING_THREADS) as pool:
         for frame, decoded in zip(frames, _decode(container, frames), strict=True):
-            patches = to_patches(_upright(decoded), grid, config)
-            for index, offset in places[frame]:
-                pixels[index, :, offset] = patches
+            jobs.append(pool.submit(cut, frame, _upright(decoded)))
+            if len(jobs) > RESIZING_THREADS:
+                jobs.popleft().result()
+    for job in jobs:
+        job.result()
     return list(pixels.reshape(len(tubelets), grid.patches, -1))
