@@ -73,6 +73,12 @@ def filled_rows(rows: int, mesh: Mesh, parts: int = 1) -> int:
     return rows + -rows % (parts * mesh.shape[DATA])
 
 
+def on_cpu() -> bool:
+    """Asked of the current mesh, which may be of absent hardware."""
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    return device is None or device.platform == "cpu"
+
+
 def axis_size(axes: Axes) -> int:
     sizes = jax.sharding.get_abstract_mesh().shape
     return math.prod(sizes[axis] for axis in axes)

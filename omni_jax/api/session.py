@@ -18,7 +18,7 @@ from omni_jax.hardware import USABLE_SHARE
 from omni_jax.inputs.processor import Processor
 from omni_jax.model.layers import Execution, Recompute
 from omni_jax.ops.selection import KernelRequest, choose_kernels, verified
-from omni_jax.sharding import MeshShape, make_mesh
+from omni_jax.sharding import MeshShape, make_mesh, on_cpu
 from omni_jax.weights.source import Source
 
 log = logging.getLogger(__name__)
@@ -125,8 +125,7 @@ def choose_execution(settings: ModelSettings, config: OmniConfig, recompute: Rec
     groups, tensor = config.language.mamba.groups, settings.mesh.tensor
     if groups % tensor:
         raise UserError(f"--mesh.tensor {tensor} does not divide the model's {groups} Mamba groups.")
-    on_cpu = jax.sharding.get_abstract_mesh().abstract_device.platform == "cpu"
-    dtype = settings.dtype or ("float32" if on_cpu else "bfloat16")
+    dtype = settings.dtype or ("float32" if on_cpu() else "bfloat16")
     return Execution(dtype, choose_kernels(config, dtype, settings.kernels), recompute)
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from omni_jax.model.attention import Attention
 from omni_jax.model.language import LanguageModel, Memory
@@ -55,3 +55,15 @@ def copy_into(cache: Cache, prompt: Cache, slots: Bool[Array, " slots"]) -> Cach
         return jnp.where(slots.reshape(-1, *[1] * (old.ndim - 1)), new, old)
 
     return jax.tree.map(copy, cache, prompt).laid_out_like(cache)
+
+
+@jax.jit
+def keep_slots(cache: Cache, slots: Int[Array, " fewer"]) -> Cache:
+    """A smaller cache that has only these."""
+
+    def take(array: Array) -> Array:
+        _, *others = jax.typeof(array).sharding.spec
+        by_slot = spec(slots.shape, ROWS)[0] if array is not cache.logits else None
+        return array.at[slots].get(out_sharding=jax.P(by_slot, *others))
+
+    return jax.tree.map(take, cache)

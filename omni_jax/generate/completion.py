@@ -38,6 +38,11 @@ class Completion:
         self._to_force: list[int] = []
 
     @property
+    def tokens_left(self) -> int:
+        """At most."""
+        return self._most - len(self.token_ids)
+
+    @property
     def settled_text(self) -> str:
         """The part of `text` that no stop string can still take back."""
         held = 0 if self.finish_reason else max(map(len, self._sampling.stop), default=1) - 1
@@ -75,7 +80,7 @@ class Completion:
         found = [self.text.find(stop, max(0, searched - len(stop))) for stop in self._sampling.stop]
         if places := [place for place in found if place >= 0]:
             self._finish("stop", self.text[: min(places)])
-        elif len(self.token_ids) == self._most:
+        elif not self.tokens_left:
             self._finish("length", self._tokenizer.decode(self.token_ids))
 
     def _finish(self, reason: Literal["stop", "length"], text: str) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from omni_jax.errors import UserError
 from omni_jax.generate import programs
-from omni_jax.generate.cache import Cache, copy_into
+from omni_jax.generate.cache import Cache, copy_into, keep_slots
 from omni_jax.generate.completion import Completion, Request
 from omni_jax.generate.programs import blueprint_of, size_ladder
 from omni_jax.generate.prompt import Chunk, MediaEncoder, chunks, empty_chunk
@@ -18,10 +18,24 @@ from omni_jax.inputs.example import Example
 from omni_jax.inputs.tokenizer import Tokenizer
 from omni_jax.model.omni import Omni
 from omni_jax.model.state import Weights, weights_of
+from omni_jax.sharding import on_cpu
 
 PREFILL_CHUNK = 4096
+# On a CPU an idle slot costs nearly as much as a busy one, so a draining batch shrinks: by this factor, as each size is
+# a compile, and only if some reply may go on for this many tokens. An accelerator's time goes into reading weights.
+_SHRINKING, _WORTH_SHRINKING = 4, 16
 _IDLE = (False, 0.0, 0, 1.0, 0.0, NO_TOKEN, 1.0)
 _DRAW_DTYPES = (np.bool_, np.float32, np.int32, np.float32, np.float32, np.int32, np.float32)
+
+
+def _is_draining(running: list[Completion | None]) -> bool:
+    left = [reply.tokens_left for reply in running if reply]
+    return on_cpu() and len(left) <= len(running) // _SHRINKING and max(left) >= _WORTH_SHRINKING
+
+
+def _shrunk(cache: Cache, running: list[Completion | None]) -> tuple[Cache, list[Completion | None]]:
+    kept = sorted(range(len(running)), key=lambda slot: running[slot] is None)[: len(running) // _SHRINKING]
+    return keep_slots(cache, np.array(kept, np.int32)), [running[slot] for slot in kept]
 
 
 class Engine:
@@ -52,7 +66,11 @@ class Engine:
             cache = copy_into(
                 programs.new_cache(self._blueprint, self.slots, self.context), prompt, np.ones(self.slots, np.bool_)
             )
-            self._decode(cache, [None] * self.slots)
+            idle: list[Completion | None] = [None] * self.slots
+            cache, _ = self._decode(cache, idle)
+            while on_cpu() and len(idle) >= _SHRINKING:
+                cache, idle = _shrunk(cache, idle)
+                cache, _ = self._decode(cache, idle)
 
     def _prefill(self, chunks: Iterable[Chunk]) -> Cache:
         cache = programs.new_cache(self._blueprint, 1, self.context)
@@ -91,7 +109,7 @@ class Engine:
             with self._active():
                 free = [slot for slot, completion in enumerate(running) if completion is None]
                 for _, group in itertools.groupby(zip(free, waiting, strict=False), lambda pair: pair[1].number):
-                    taken = np.zeros(self.slots, np.bool_)
+                    taken = np.zeros(len(running), np.bool_)
                     for slot, completion in group:
                         running[slot], taken[slot] = completion, True
                         if completion.sample == 0:
@@ -99,6 +117,8 @@ class Engine:
                     cache = copy_into(cache, prompt, taken)
                 if not any(running):
                     return
+                while _is_draining(running):  # a slot is free here only if no request is left
+                    cache, running = _shrunk(cache, running)
                 cache, drawn = self._decode(cache, running)
             for slot, reply in enumerate(running):
                 if reply:

@@ -17,6 +17,7 @@ from omni_jax.model.moe import Balance, MixtureOfExperts
 from omni_jax.ops.attention.cached import KeyValues
 from omni_jax.ops.deadline import gradients_together
 from omni_jax.ops.gather import embed
+from omni_jax.ops.linear import linear
 from omni_jax.ops.logprobs import Predictions, target_logprobs
 from omni_jax.sharding import EVERY_AXIS, REPLICATED, shard
 
@@ -75,7 +76,7 @@ def run_layers(
 def _logits(
     head: Float[Array, "vocabulary width"], hidden: Float[Array, "... width"], temperature: float = 1.0
 ) -> Float[Array, "... vocabulary"]:
-    return jnp.einsum("...w,vw->...v", hidden, head, preferred_element_type=jnp.float32) / temperature
+    return linear(hidden, head, jnp.float32) / temperature
 
 
 class LanguageModel(nnx.Module):

@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from omni_jax.ops.kernels import Kernels
+from omni_jax.ops.linear import linear
 from omni_jax.sharding import REPLICATED, shard
 
 type Recompute = Literal["all", "selective", "none"]
@@ -91,7 +92,7 @@ class Adapter(nnx.Module):
 
 
 def _multiply(x: Float[Array, "... inputs"], weight: nnx.Variable) -> Float[Array, "... outputs"]:
-    return jnp.einsum("...i,oi->...o", x, gathered(weight, x.dtype).reshape(weight.shape[:2]))
+    return linear(x, gathered(weight, x.dtype).reshape(weight.shape[:2]))
 
 
 class Linear(nnx.Module):

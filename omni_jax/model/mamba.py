@@ -71,4 +71,6 @@ class Mamba(nnx.Module):
             causal_convolution(x, weight, bias, segment_ids, history)
             for x, weight, bias, history in zip(inputs, weights, biases, histories, strict=True)
         ]
-        return [jax.nn.silu(y) for y, _ in results], tuple(history for _, history in results)
+        # Without the barrier XLA would convolve again inside each reader.
+        outputs = [jax.lax.optimization_barrier(jax.nn.silu(y)) for y, _ in results]
+        return outputs, tuple(history for _, history in results)

@@ -59,9 +59,10 @@ def _convolve_shard(
         owners = jnp.where((place >= 0) & (place < reach), 1, owners)
 
     y = jnp.zeros(x.shape, jnp.float32) if bias is None else bias.astype(jnp.float32)
+    taps = jax.lax.optimization_barrier(weight.T)  # so that each tap's weights lie together
     for k in range(reach + 1):
         visible = (owners[:, k : k + time] == readers) & (readers != 0)
-        y += jnp.where(visible[..., None], window[:, k : k + time], 0).astype(jnp.float32) * weight[:, k]
+        y += jnp.where(visible[..., None], window[:, k : k + time], 0).astype(jnp.float32) * taps[k]
 
     # The shard that holds the last real token has all of the new history in its window. An empty row's is the first.
     end = jnp.max(real * jnp.arange(1, real.shape[1] + 1), axis=1, keepdims=True)

@@ -117,6 +117,20 @@ def test_a_seed_fixes_a_reply_whatever_runs_beside_it():
     assert last.token_ids == reply(seed=5).token_ids != reply(seed=6).token_ids
 
 
+@pytest.mark.parametrize("mesh", [(1, 1, 1), pytest.param((2, 2, 1), marks=pytest.mark.slow)])
+def test_a_draining_batch_shrinks_and_its_replies_stay_the_same(mesh, monkeypatch):
+    lengths = [2, 2, 30, 2, 2, 2, 2, 25, 2, 2, 6, 2]
+    requests = [Request(p, Sampling(max_new_tokens=n)) for p, n in zip(PROMPTS.values(), lengths, strict=True)]
+    engine = engine_for(mesh=mesh)
+    with counting(programs, "decode", monkeypatch) as steps:
+        shrunk = list(engine.complete(requests))
+    assert [len(draw.active) for *_, draw in steps] == [12] * 2 + [3] * 28
+    monkeypatch.setattr("omni_jax.generate.engine._is_draining", lambda running: False)
+    for small, whole in zip(shrunk, engine.complete(requests), strict=True):
+        assert small.token_ids == whole.token_ids
+        np.testing.assert_allclose(small.logprobs, whole.logprobs, atol=1e-5)
+
+
 def test_stop_tokens_and_strings():
     free = reply()
     assert (free.finish_reason, len(free.token_ids)) == ("length", 24)
@@ -152,7 +166,9 @@ def test_random_requests_compile_nothing_after_warm_up(small_model, tmp_path):
     with compiles() as warming:
         engine.warm_up()
     with compiles() as later:
-        done = list(engine.complete(Request(p, Sampling(1 + n % 5, n % 3 / 2, n % 4)) for n, p in enumerate(prompts)))
+        done = list(
+            engine.complete(Request(p, Sampling(1 + n % 5 * 6, n % 3 / 2, n % 4)) for n, p in enumerate(prompts))
+        )
     assert warming and not later and len(done) == 100
 
 

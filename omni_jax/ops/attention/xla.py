@@ -8,6 +8,7 @@ from einops import rearrange
 from jaxtyping import Array, Float
 
 from omni_jax.ops.attention.ranges import KeyRanges
+from omni_jax.sharding import on_cpu
 
 _HIDDEN = -1e30
 _einsum = partial(jnp.einsum, preferred_element_type=jnp.float32)
@@ -98,7 +99,7 @@ def blockwise_attention(
 ) -> Float[Array, "rows time heads size"]:
     rows, time = query.shape[:2]
     # Small blocks stay in a CPU's cache; an accelerator needs large ones to be busy.
-    block = 128 if jax.sharding.get_abstract_mesh().abstract_device.device_kind == "cpu" else 1024
+    block = 128 if on_cpu() else 1024
     if rows > 1 and time > block:  # as one long row, each row skips blocks on its own
         offset = jnp.arange(rows)[:, None] * key.shape[1]
         joined = (query, key, value, KeyRanges(ranges.start + offset, ranges.stop + offset))

@@ -1,4 +1,4 @@
-"""The grouped products as loops over tiles of rows. A group with no rows is never read."""
+"""The grouped products as loops over tiles of rows. A group with no rows takes no time."""
 
 import math
 from collections.abc import Callable
@@ -7,16 +7,18 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from omni_jax.ops.grouped_matmul.tiles import row_tiles
+from omni_jax.ops.linear import linear
 
-# Given the result so far, a group, its tile's first row, which of the tile's rows to use, and whether the group may
-# have been visited before.
-type Visit = Callable[[Array, Array, Array, Bool[Array, "tile 1"], bool], Array]
+# Given the result so far, a few tiles' groups and rows, and whether a group may have several tiles. An index past the
+# end stands for no group or no row.
+type Visit = Callable[[Array, Int[Array, " tiles"], Int[Array, "tiles size"], bool], Array]
 
 # In average groups. Every tile pays for a pass over its matrix, so most groups should take one, of a size that fits.
 TILE_SIZES = (0.4, 1.15, 2.5, 6.0)
+_PAIRED = 256  # tiles up to this size go two at a time: one is too little work to split over cores
 _LARGEST_AVERAGE = 512  # beyond this the pass over the matrix no longer counts
 _SMALL_MATRIX = 2**16  # below this, more sizes cost more to compile than they save
 
@@ -24,26 +26,29 @@ _SMALL_MATRIX = 2**16  # below this, more sizes cost more to compile than they s
 def _tile_sizes(rows: int, groups: int, matrix_size: int) -> list[int]:
     average = min(rows / groups, _LARGEST_AVERAGE)
     sizes = (math.ceil(average * share) for share in (TILE_SIZES if matrix_size >= _SMALL_MATRIX else (1,)))
-    # On a CPU, one or two rows take longer than four.
-    return sorted({min(rows, 4 if size <= 4 else size + -size % 8) for size in sizes})
+    # On a CPU, two rows take as long as four.
+    return sorted({min(rows, size if size == 1 else 4 if size <= 4 else size + -size % 8) for size in sizes})
 
 
 def _for_tiles(visit: Visit, result: Array, group_sizes: Array, rows: int, matrix_size: int) -> Array:
     """Fold `visit` over tiles that cover every group, in a loop for each size. Only the largest repeats in a group."""
     sizes = _tile_sizes(rows, len(group_sizes), matrix_size)
     tiles = row_tiles(group_sizes, rows, sizes[-1])
+    filled, count = tiles.stop - tiles.start, len(tiles.start)
 
-    def step(size: int, chosen: Array, turn: Array, result: Array) -> Array:
-        index = chosen[turn]
-        first = jnp.minimum(tiles.start[index], rows - size)
-        row = first + jnp.arange(size)[:, None]
-        in_use = (row >= tiles.start[index]) & (row < tiles.stop[index])
-        return visit(result, tiles.group[index], first, in_use, size == sizes[-1])
+    def step(size: int, turns: Int[Array, "turns tiles"], turn: Array, result: Array) -> Array:
+        group, start, stop = (
+            values.at[turns[turn]].get(mode="fill", fill_value=none)
+            for values, none in ((tiles.group, len(group_sizes)), (tiles.start, 0), (tiles.stop, 0))
+        )
+        row = start[:, None] + jnp.arange(size)
+        return visit(result, group, jnp.where(row < stop[:, None], row, rows), size == sizes[-1])
 
-    filled = tiles.stop - tiles.start
     for smaller, size in zip([0, *sizes], sizes, strict=False):
+        together = 2 if size <= _PAIRED else 1
         fits = (filled > smaller) & (filled <= size)
-        result = jax.lax.fori_loop(0, fits.sum(), partial(step, size, *jnp.nonzero(fits, size=len(fits))), result)
+        turns = jnp.flatnonzero(fits, size=count + -count % together, fill_value=count).reshape(-1, together)
+        result = jax.lax.fori_loop(0, -(-fits.sum() // together), partial(step, size, turns), result)
     return result
 
 
@@ -55,11 +60,9 @@ def rows_by_weight(
 ) -> Float[Array, "rows n"]:
     """`weight` is [groups, n, k] with `transpose`, and [groups, k, n] without."""
 
-    def visit(result: Array, group: Array, first: Array, in_use: Array, _: bool) -> Array:
-        matrix = weight[group].astype(rows.dtype)
-        product = jax.lax.dynamic_slice_in_dim(rows, first, len(in_use)) @ (matrix.T if transpose else matrix)
-        product = jnp.where(in_use, product, jax.lax.dynamic_slice_in_dim(result, first, len(in_use)))
-        return jax.lax.dynamic_update_slice_in_dim(result, product, first, 0)
+    def visit(result: Array, groups: Array, places: Array, _: bool) -> Array:
+        matrices, tiles = weight.at[groups].get(mode="clip").astype(rows.dtype), rows.at[places].get(mode="clip")
+        return result.at[places].set(linear(tiles, matrices) if transpose else tiles @ matrices, mode="drop")
 
     # Any filler serves. With a constant one, XLA would make every layer's buffer at the start of the step.
     result = jnp.full((len(rows), weight.shape[1 if transpose else 2]), rows[0, 0])
@@ -69,10 +72,10 @@ def rows_by_weight(
 def rows_by_rows(
     left: Float[Array, "rows m"], right: Float[Array, "rows n"], group_sizes: Int[Array, " groups"], dtype: DTypeLike
 ) -> Float[Array, "groups m n"]:
-    def visit(result: Array, group: Array, first: Array, in_use: Array, again: bool) -> Array:
-        tiles = (jnp.where(in_use, jax.lax.dynamic_slice_in_dim(side, first, len(in_use)), 0) for side in (left, right))
-        product = jnp.einsum("rm,rn->mn", *tiles, preferred_element_type=jnp.float32)
-        return jax.lax.dynamic_update_index_in_dim(result, result[group] + product if again else product, group, 0)
+    def visit(result: Array, groups: Array, places: Array, again: bool) -> Array:
+        tiles = (side.at[places].get(mode="fill", fill_value=0) for side in (left, right))
+        products = jnp.einsum("trm,trn->tmn", *tiles, preferred_element_type=jnp.float32)
+        return result.at[groups].add(products, mode="drop") if again else result.at[groups].set(products, mode="drop")
 
     result = jnp.zeros((len(group_sizes), left.shape[1], right.shape[1]))
     return _for_tiles(visit, result, group_sizes, len(left), math.prod(result.shape[1:])).astype(dtype)

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float
 
 from omni_jax.ops.ssd.chunks import Decays, chunk_decays, visible
 from omni_jax.ops.ssd.steps import Outputs, State, Steps
+from omni_jax.sharding import on_cpu
 
 # A CPU wants a block that stays in its cache, an accelerator one that is worth a launch.
 CPU_CHUNK_SIZE, CPU_CHUNKS_PER_BLOCK = 64, 1
@@ -27,8 +28,7 @@ _einsum = partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 def scan(steps: Steps, state: State, chunk_size: int) -> tuple[Outputs, State]:
     rows, time = steps.x.shape[:2]
-    device = jax.sharding.get_abstract_mesh().abstract_device
-    if device is None or device.platform == "cpu":
+    if on_cpu():
         size, per_block = min(chunk_size, time, CPU_CHUNK_SIZE), CPU_CHUNKS_PER_BLOCK
     else:
         size = min(chunk_size, time)
