@@ -14,6 +14,7 @@ from omni_jax.config import OmniConfig
 from omni_jax.data.buckets import bucket_for
 from omni_jax.data.collate import collate
 from omni_jax.inputs.example import Limits
+from omni_jax.inputs.finder import MediaFinder
 from omni_jax.inputs.processor import Processor
 from omni_jax.train.checkpoints import Checkpoints
 
@@ -27,8 +28,9 @@ def train(model: Path, data: Path) -> Result:
             model=str(model), data=str(data), output=output, seq_len=row, batch_size=1, max_buckets=1
         )
         history = fine_tune(dataclasses.replace(settings, recompute="selective"))
-    # The last step of a pass is short, which a long run would not notice.
-    timed = history[1:-1] if len(history) > 2 else history[1:]
+    timed = sorted(history[1:], key=lambda line: line["packing_efficiency"])
+    # A pass has one ragged row, which a long run would not notice. The peer's short step is not timed either.
+    timed = timed[1:] if len(timed) > 1 else timed
     tokens = [line["packing_efficiency"] * row for line in timed]
     seconds = sum(count / line["tokens_per_second"] for count, line in zip(tokens, timed, strict=True))
     return Result(sum(tokens) / seconds)
@@ -64,12 +66,12 @@ def generation(model: Path, data: Path) -> Result:
 def preparation(model: Path, data: Path) -> Result:
     """From files to the arrays of a batch, one chat at a time."""
     config, rows = OmniConfig.from_folder(model), read_rows(data)
-    processor = Processor(model, config)
+    processor, finder = Processor(model, config), MediaFinder(data.parent)
 
     def prepare() -> list[int]:
         lengths = []
         for row in rows:
-            example = processor.prepare(Chat.from_json(row, data.parent), Limits(32768), generation_prompt=True)
+            example = processor.prepare(Chat.from_json(row, finder), Limits(32768), generation_prompt=True)
             batch = collate([[example]], bucket_for([[example]]), config)
             np.asarray(batch.patches.pixels if batch.patches else batch.sounds.mel)
             lengths.append(len(example))
