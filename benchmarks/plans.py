@@ -53,10 +53,10 @@ def prompt_bytes(model: str = RELEASED, context: int = 262_144) -> int:
         blueprint, weights = programs.blueprint_of(built), source.targets(built, mesh)
         cache = programs.new_cache.eval_shape(blueprint, 1, context)
         chunk = (
-            like((PREFILL_CHUNK,), jnp.int32),
-            like((PREFILL_CHUNK, config.language.width), jnp.bfloat16),
-            like((PREFILL_CHUNK,), jnp.bool_),
-            like((), jnp.int32),
+            like((1, PREFILL_CHUNK), jnp.int32),
+            like((1, PREFILL_CHUNK, config.language.width), jnp.bfloat16),
+            like((1, PREFILL_CHUNK), jnp.bool_),
+            like((1,), jnp.int32),
         )
         picture: Batch = batch_shapes(config, 1, Bucket(1, config.vision.longest_item, video=True))
         traces = (

@@ -49,9 +49,10 @@ def empty_cache(model: LanguageModel, slots: int, context: int) -> Cache:
 
 @partial(jax.jit, donate_argnums=0)
 def copy_into(cache: Cache, prompt: Cache, slots: Bool[Array, " slots"]) -> Cache:
-    """Overwrite the chosen slots, whole, with the one row of `prompt`."""
+    """Overwrite the chosen slots, whole, with the one row of `prompt`, whose context may be shorter."""
 
     def copy(old: Array, new: Array) -> Array:
+        new = jnp.pad(new, [(0, 0), *((0, a - b) for a, b in zip(old.shape[1:], new.shape[1:], strict=True))])
         return jnp.where(slots.reshape(-1, *[1] * (old.ndim - 1)), new, old)
 
     return jax.tree.map(copy, cache, prompt).laid_out_like(cache)

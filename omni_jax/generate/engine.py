@@ -1,20 +1,19 @@
 """Continuous batching: a slot takes the next prompt as soon as its reply ends."""
 
-import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import jax
 import numpy as np
+from jaxtyping import Bool
 
-from omni_jax.errors import UserError
 from omni_jax.generate import programs
 from omni_jax.generate.cache import Cache, copy_into, keep_slots
 from omni_jax.generate.completion import Completion, Request
-from omni_jax.generate.programs import blueprint_of, size_ladder
-from omni_jax.generate.prompt import Chunk, MediaEncoder, chunks, empty_chunk
+from omni_jax.generate.prefill import Prefiller
+from omni_jax.generate.programs import blueprint_of
 from omni_jax.generate.sampling import NO_TOKEN, Draw
-from omni_jax.inputs.example import Example
 from omni_jax.inputs.tokenizer import Tokenizer
 from omni_jax.model.omni import Omni
 from omni_jax.model.state import Weights, weights_of
@@ -47,9 +46,8 @@ class Engine:
         self.weights: Weights = weights_of(model)  # a trainer may put its live arrays here
         self.slots, self.context = slots, context
         self._tokenizer, self._mesh, self._execution = tokenizer, jax.sharding.get_mesh(), model.execution
-        self._blueprint, self._width = blueprint_of(model), model.config.language.width
-        self._encoder = MediaEncoder(model.config, lambda batch: programs.encode(self._blueprint, self.weights, batch))
-        self._chunk_sizes = size_ladder(min(prefill_chunk, context), half_steps=True)
+        self._blueprint = blueprint_of(model)
+        self._prefiller = Prefiller(model, lambda: self.weights, context, prefill_chunk)
 
     @contextmanager
     def _active(self) -> Iterator[None]:
@@ -59,35 +57,30 @@ class Engine:
     def warm_up(self) -> None:
         """Compile every program now. Otherwise each compiles when it is first needed."""
         with self._active():
-            self._encoder.warm_up()
-            prompt = self._prefill(
-                empty_chunk(size, 1, self._width, self._execution.dtype) for size in self._chunk_sizes
-            )
-            cache = copy_into(
-                programs.new_cache(self._blueprint, self.slots, self.context), prompt, np.ones(self.slots, np.bool_)
-            )
+            cache = programs.new_cache(self._blueprint, self.slots, self.context)
+            for prompt in self._prefiller.warm_up(self.slots):
+                cache = copy_into(cache, prompt, np.ones(self.slots, np.bool_))
             idle: list[Completion | None] = [None] * self.slots
             cache, _ = self._decode(cache, idle)
             while on_cpu() and len(idle) >= _SHRINKING:
                 cache, idle = _shrunk(cache, idle)
                 cache, _ = self._decode(cache, idle)
 
-    def _prefill(self, chunks: Iterable[Chunk]) -> Cache:
-        cache = programs.new_cache(self._blueprint, 1, self.context)
-        for chunk in chunks:
-            # Waiting here lets the host prepare one chunk ahead, and no more.
-            cache = programs.prefill(self._blueprint, self.weights, jax.block_until_ready(cache), *chunk)
-        return cache
-
-    def _read(self, prompt: Example) -> Cache:
-        if len(prompt) >= self.context:
-            raise UserError(
-                f"The prompt {prompt.id!r} takes {len(prompt)} tokens, which leaves none of {self.context}."
-            )
-        try:
-            return self._prefill(chunks(prompt, self._encoder, self._chunk_sizes, self._width, self._execution.dtype))
-        except UserError as error:
-            raise UserError(f"The prompt {prompt.id!r}: {error}") from None
+    def _admit(
+        self, cache: Cache, seated: list[tuple[int, Completion]], latest: Cache | None
+    ) -> tuple[Cache, Cache | None]:
+        """Put each slot's prompt in `cache`. `latest` is the last request's, for any samples that it has left."""
+        slots_of: dict[int, Bool[np.ndarray, " slots"]] = defaultdict(lambda: np.zeros(len(cache.logits), np.bool_))
+        for slot, completion in seated:
+            slots_of[completion.number][slot] = True
+        if seated and seated[0][1].sample:
+            cache = copy_into(cache, latest, slots_of[seated[0][1].number])
+        firsts = [completion for _, completion in seated if completion.sample == 0]
+        for at, prompt in self._prefiller([first.request.prompt for first in firsts]):
+            cache = copy_into(cache, prompt, slots_of[firsts[at].number])
+            if at == len(firsts) - 1:
+                latest = prompt
+        return cache, latest
 
     def _decode(self, cache: Cache, running: list[Completion | None]) -> tuple[Cache, list[tuple[int, float]]]:
         columns = zip(*(completion.next_draw() if completion else _IDLE for completion in running), strict=True)
@@ -104,17 +97,14 @@ class Engine:
         )
         running: list[Completion | None] = [None] * self.slots
         with self._active():
-            cache = programs.new_cache(self._blueprint, self.slots, self.context)
+            cache, latest = programs.new_cache(self._blueprint, self.slots, self.context), None
         while True:
             with self._active():
                 free = [slot for slot, completion in enumerate(running) if completion is None]
-                for _, group in itertools.groupby(zip(free, waiting, strict=False), lambda pair: pair[1].number):
-                    taken = np.zeros(len(running), np.bool_)
-                    for slot, completion in group:
-                        running[slot], taken[slot] = completion, True
-                        if completion.sample == 0:
-                            prompt = self._read(completion.request.prompt)
-                    cache = copy_into(cache, prompt, taken)
+                seated = list(zip(free, waiting, strict=False))
+                cache, latest = self._admit(cache, seated, latest)
+                for slot, completion in seated:
+                    running[slot] = completion
                 if not any(running):
                     return
                 while _is_draining(running):  # a slot is free here only if no request is left

@@ -67,16 +67,16 @@ def prefill(
     blueprint: Blueprint,
     weights: Weights,
     cache: Cache,
-    token_ids: Int[Array, " time"],
-    media: Float[Array, "time width"],
-    is_media: Bool[Array, " time"],
-    length: Int[Array, ""],
+    token_ids: Int[Array, "rows time"],
+    media: Float[Array, "rows time width"],
+    is_media: Bool[Array, "rows time"],
+    lengths: Int[Array, " rows"],
 ) -> Cache:
     language = blueprint.filled(weights).language
-    position = shard(jnp.arange(len(token_ids))[None], TOKENS)
-    x = jnp.where(is_media[:, None], shard(media[None], TOKENS), language.embed(token_ids[None]))
-    hidden, memories = language.extend(x, (position < length).astype(jnp.int32), cache.memories)
-    last = jnp.where((position == length - 1)[..., None], hidden, 0).sum(1)
+    left = shard(lengths[:, None] - jnp.arange(token_ids.shape[1]), TOKENS)
+    x = jnp.where(is_media[..., None], shard(media, TOKENS), language.embed(token_ids))
+    hidden, memories = language.extend(x, (left > 0).astype(jnp.int32), cache.memories)
+    last = jnp.where((left == 1)[..., None], hidden, 0).sum(1)
     return Cache(memories, language.logits(last)).laid_out_like(cache)
 
 

@@ -18,9 +18,9 @@ def gradients_together[T](values: T) -> T:
 def _tangents_together(primals: tuple[Any], tangents: tuple[Any]) -> tuple[Any, Any]:
     leaves, structure = jax.tree.flatten(tangents[0])
     # A barrier on the values themselves would give frozen weights gradients too.
-    moving = {place: leaf for place, leaf in enumerate(leaves) if not isinstance(leaf, SymbolicZero)}
+    moving = {at: leaf for at, leaf in enumerate(leaves) if not isinstance(leaf, SymbolicZero)}
     moving = jax.lax.optimization_barrier(moving)
-    return primals[0], structure.unflatten(moving.get(place, leaf) for place, leaf in enumerate(leaves))
+    return primals[0], jax.tree.unflatten(structure, [moving.get(at, leaf) for at, leaf in enumerate(leaves)])
 
 
 gradients_together.defjvp(_tangents_together, symbolic_zeros=True)

@@ -131,6 +131,23 @@ def test_a_draining_batch_shrinks_and_its_replies_stay_the_same(mesh, monkeypatc
         np.testing.assert_allclose(small.logprobs, whole.logprobs, atol=1e-5)
 
 
+@pytest.mark.parametrize("mesh", [(1, 1, 1), pytest.param((2, 2, 1), marks=pytest.mark.slow)])
+def test_short_prompts_share_passes_and_equal_each_alone(mesh, monkeypatch):
+    """Lanes are reused, their context is shorter than the slots', and the last prompt's samples come in two waves."""
+    model, processor = loaded(mesh=mesh)
+    with on_mesh(*mesh):
+        engine = Engine(model, processor.tokenizer, slots=24, context=640)
+    requests = [Request(prompt, Sampling(4, seed=n)) for n, prompt in enumerate([*PROMPTS.values()] * 2)]
+    requests[-1] = Request(PROMPTS["text-short"], Sampling(4), samples=3)
+    with counting(programs, "prefill", monkeypatch) as passes:
+        together = list(engine.complete(requests))
+    assert len(passes) < len(requests) / 2
+    alone = [done for request in requests for done in engine.complete([request])]
+    for one, other in zip(together, alone, strict=True):
+        assert one.token_ids == other.token_ids
+        np.testing.assert_allclose(one.logprobs, other.logprobs, atol=1e-5)
+
+
 def test_stop_tokens_and_strings():
     free = reply()
     assert (free.finish_reason, len(free.token_ids)) == ("length", 24)
@@ -160,7 +177,7 @@ def test_a_reply_ends_at_the_context_and_a_prompt_past_it_is_refused():
 
 
 def test_random_requests_compile_nothing_after_warm_up(small_model, tmp_path):
-    engine, processor = engine_for(small_model, slots=5, chunk=128), loaded(small_model)[1]
+    engine, processor = engine_for(small_model, slots=16, chunk=512), loaded(small_model)[1]
     chats = [Chat.from_json(row | {"messages": row["messages"][:1]}, tmp_path) for row in random_chats(100, tmp_path)]
     prompts = [processor.prepare(chat, Limits(317), generation_prompt=True) for chat in chats]
     with compiles() as warming:
