@@ -15,6 +15,7 @@ from jax.experimental import multihost_utils
 from omni_jax.config import OmniConfig
 from omni_jax.errors import UserError
 from omni_jax.ops import attention, grouped_matmul, ssd
+from omni_jax.ops.attention.cached import KeyValues, attend_cached
 from omni_jax.ops.kernels import AttentionKernel, Kernels, MatmulKernel, ScanKernel
 from omni_jax.sharding import MeshShape, make_mesh
 
@@ -103,8 +104,11 @@ def _small_case(op: str, config: OmniConfig, dtype: str) -> tuple[Callable[..., 
         heads_and_sizes += [(1, config.vision.width // config.vision.heads)] * 3 if config.vision else []
 
         def attend(kernel: AttentionKernel, *arrays: jax.Array) -> jax.Array:
-            """The language model's, then the vision tower's."""
-            results = []
+            """Rows with a cache, which need no gradient; the language model's; and the vision tower's."""
+            query, key, value = (jax.lax.stop_gradient(x).reshape(2, -1, *x.shape[2:]) for x in arrays[:3])
+            earlier = jnp.tile(key, (1, 2, 1, 1))
+            cache = KeyValues(earlier, earlier, jnp.array([0, 100]))
+            results = [attend_cached(query, key, value, jnp.ones(key.shape[:2]), cache, kernel=kernel)[0].ravel()]
             for (query, key, value), causal in zip(itertools.batched(arrays, 3), (True, False), strict=False):
                 mixed = attention.attend(
                     query, key, value, jnp.asarray(segment_ids), causal=causal, kernel=kernel, longest=300

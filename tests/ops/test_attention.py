@@ -7,6 +7,7 @@ import pytest
 
 from omni_jax.errors import UserError
 from omni_jax.ops.attention import attend, supports
+from omni_jax.ops.attention.cached import KeyValues, attend_cached
 from omni_jax.ops.attention.ranges import KeyRanges, segment_ranges
 from omni_jax.ops.attention.xla import blockwise_attention
 from omni_jax.sharding import TOKENS, shard
@@ -125,6 +126,19 @@ def hopper_forward(query, key, value, *, k_start, k_end, logits_scale, **_):
     peak = scores.max(-1, where=visible, initial=-jnp.inf)
     output = dense(*(array[None].astype(jnp.float32) for array in (query, key, value)), visible)[0]
     return output.astype(query.dtype), (peak, jnp.exp(scores - peak[..., None]).sum(-1, where=visible))
+
+
+@pytest.mark.parametrize("kernel", ["xla", "mosaic_gpu"])
+def test_each_row_reads_only_its_own_cache(kernel, monkeypatch):
+    monkeypatch.setattr("omni_jax.ops.attention.accelerated.hopper.flash_attention_kernel", hopper_forward)
+    whole = packed(128, [128], [70], [100])
+    query, key, value, _ = inputs(whole, 4, 2, 64)
+    cache, outputs = KeyValues(*np.zeros((2, 3, 300, 2, 64), np.float32), np.zeros(3, np.int32)), []
+    for chunk in zip(*(np.split(array, 2, axis=1) for array in (query, key, value, whole)), strict=True):
+        output, cache = jax.jit(partial(attend_cached, kernel=kernel))(*chunk, cache)
+        outputs.append(output)
+    expected = dense(query, key, value, visible_pairs(whole, causal=True))
+    assert_trees_close(np.concatenate(outputs, 1)[whole > 0], np.asarray(expected)[whole > 0], FLOAT32)
 
 
 @pytest.mark.slow

@@ -1,12 +1,14 @@
 import types
 
+import jax
 import pytest
 
 from omni_jax.config import OmniConfig
 from omni_jax.hardware import absent_mesh
 from omni_jax.ops import selection
 from omni_jax.ops.kernels import Kernels
-from omni_jax.ops.selection import KernelRequest, choose_kernels, verified
+from omni_jax.ops.selection import KernelRequest, _small_case, choose_kernels, verified
+from tests.ops.accelerators import lower_for
 from tests.support import CHECKPOINT, RELEASED
 
 SMALL = OmniConfig.from_folder(CHECKPOINT)
@@ -43,3 +45,15 @@ def test_a_faulty_kernel_is_replaced_loudly(op, module, function, fault, monkeyp
     monkeypatch.setattr(selection, module, types.SimpleNamespace(**{function: with_a_faulty_kernel}))
     assert verified(Kernels(**{op: "faulty"}), SMALL, "float32") == Kernels()
     assert "KERNEL CHECK FAILED: faulty" in caplog.text
+
+
+@pytest.mark.slow
+def test_the_attention_check_itself_compiles_for_hopper():
+    """If it did not, every run would fall back to XLA."""
+    case, inputs = _small_case("attention", OmniConfig.from_folder(RELEASED), "bfloat16")
+
+    def with_gradients(*arrays):
+        value, pull_back = jax.vjp(lambda *arrays: case("mosaic_gpu", *arrays), *arrays)
+        return pull_back(value)
+
+    assert lower_for("h100-1", with_gradients, *((array.shape, array.dtype) for array in inputs)).compile()

@@ -35,7 +35,7 @@ def _as_one_row(
     """Join the rows, so that each skips blocks on its own, and fill the last block with tokens that see themselves."""
     rows, time = ranges.start.shape
     filler = jnp.arange(rows * time, rows * time + -(rows * time) % block)
-    offset = jnp.arange(rows)[:, None] * time
+    offset = jnp.arange(rows)[:, None] * inputs[1].shape[1]  # a cache has more keys than queries
     ranges = KeyRanges(jnp.append(ranges.start + offset, filler), jnp.append(ranges.stop + offset, filler + 1))
     query, key, value = (jnp.pad(jax.lax.collapse(array, 0, 2), ((0, len(filler)), (0, 0), (0, 0))) for array in inputs)
     return attention(query, key, value, ranges)[: rows * time].reshape(inputs[0].shape)
@@ -77,7 +77,7 @@ _flash.defvjp(_flash_forward, _flash_backward)
 
 
 def flash_attention(query: Queries, key: Keys, value: Keys, ranges: KeyRanges, causal: bool) -> Queries:
-    """For Hopper. `ranges` come from `segment_ranges`."""
+    """For Hopper. For gradients, `ranges` must come from `segment_ranges`."""
     block = max(hopper_backward.TILE, 2 * HOPPER_TILING.block_q, HOPPER_TILING.block_kv)
     return _as_one_row(partial(_flash, causal), block, (query, key, value), ranges)
 
