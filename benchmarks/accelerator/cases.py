@@ -8,8 +8,10 @@ import numpy as np
 
 from benchmarks.accelerator.protocol import ROUTER_BIAS, Case, Tiled
 from omni_jax.config import MAMBA, Json, OmniConfig, read_json
+from omni_jax.inputs.example import Example
 from omni_jax.model.omni import Omni
 from omni_jax.model.state import weights_of
+from omni_jax.train.flops import FlopCounter
 from omni_jax.weights.names import tensor_name, tensors, transformers_name
 from omni_jax.weights.random import initial_value
 
@@ -121,12 +123,7 @@ class Cases:
         inputs = self.weights | {"token_ids": self._token_ids(self.tokens)}
         return Case(f"{self.language.pattern} with the head", "unit", inputs, self._unit_flops())
 
-    def _unit_flops(self) -> float | None:
-        try:
-            from omni_jax.inputs.example import Example
-            from omni_jax.train.flops import FlopCounter
-        except ImportError:  # they need PyAV; the times do not
-            return None
+    def _unit_flops(self) -> float:
         example = Example(0, np.zeros(self.tokens, np.int32), np.arange(self.tokens) > 0)
         return FlopCounter(self.model, weights_of(self.model))([example])
 

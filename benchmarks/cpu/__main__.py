@@ -51,12 +51,17 @@ def side_by_side(folder: Path, name: str) -> str:
 def length_scaling(folder: Path, seed: int) -> str:
     write_model(folder / "no_attention", seed, hybrid_override_pattern="MEMEME", num_hidden_layers=6)
     short, long = (
-        measure("ours", folder, "train", "no_attention", data)["tokens_per_second"] for data in ("dense", "long")
+        measure("ours", folder, "train", "no_attention", data)["tokens_per_second"] for data in ("wide", "long")
     )
-    return f"without the attention layer, a token at 16,384 takes {short / long:.2f}x its time at 2,048"
+    return f"without the attention layer, a token at 1 x 16,384 takes {short / long:.2f}x its time at 8 x 2,048"
 
 
-def start_up(folder: Path) -> str:
+def default_recompute(folder: Path, _seed: int) -> str:
+    ours = measure("ours", folder, "train_recomputing", "model", "dense")
+    return f"dense with --recompute all: {ours['tokens_per_second']:,.0f} tokens/s; {ours['peak_bytes'] / GIB:.1f} GiB"
+
+
+def start_up(folder: Path, _seed: int) -> str:
     """The second of two starts finds the first one's compiled step."""
     for attempt in range(2):
         metrics, started = folder / f"run{attempt}" / "metrics.jsonl", time.perf_counter()
@@ -72,23 +77,24 @@ def start_up(folder: Path) -> str:
     return f"{seconds:.1f} s from the command to the end of step 1, with a warm compile cache"
 
 
+OURS_ALONE = {"length": length_scaling, "recomputed": default_recompute, "start": start_up}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rows", nargs="*", default=[*ROWS, "length", "start"], help="by default all")
+    parser.add_argument("rows", nargs="*", default=[*ROWS, *OURS_ALONE], help="by default all")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
+    if unknown := set(arguments.rows) - {*ROWS, *OURS_ALONE}:
+        parser.error(f"no row is named {', '.join(unknown)}; choose from {', '.join([*ROWS, *OURS_ALONE])}")
+    if ROWS.keys() & arguments.rows and not os.environ.get("PEER_PYTHON"):
+        parser.error("set PEER_PYTHON to a Python that has tests/peers/requirements.txt")
     os.environ |= {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         write_workloads(folder, arguments.seed)
         for name in arguments.rows:
-            line = (
-                start_up(folder)
-                if name == "start"
-                else length_scaling(folder, arguments.seed)
-                if name == "length"
-                else side_by_side(folder, name)
-            )
+            line = side_by_side(folder, name) if name in ROWS else OURS_ALONE[name](folder, arguments.seed)
             print(f"{name}: {line}", flush=True)
 
 

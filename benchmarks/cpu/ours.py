@@ -16,24 +16,29 @@ from omni_jax.data.collate import collate
 from omni_jax.inputs.example import Limits
 from omni_jax.inputs.finder import MediaFinder
 from omni_jax.inputs.processor import Processor
+from omni_jax.model.layers import Recompute
 from omni_jax.train.checkpoints import Checkpoints
 
+_SHAPES = {"wide": (8, 2048), "long": (1, 16384)}  # rows x tokens a step
 
-def train(model: Path, data: Path) -> Result:
+
+def train(model: Path, data: Path, recompute: Recompute = "selective") -> Result:
     """One pass. Each step's time includes waiting for its data. The first step compiles, and is left out."""
-    row = 16384 if data.stem == "long" else 2048
+    rows, row = _SHAPES.get(data.stem, (1, 2048))
     # The peer saves no checkpoint either.
     with tempfile.TemporaryDirectory() as output, mock.patch.object(Checkpoints, "save"):
-        settings = TrainSettings(
-            model=str(model), data=str(data), output=output, seq_len=row, batch_size=1, max_buckets=1
-        )
-        history = fine_tune(dataclasses.replace(settings, recompute="selective"))
-    timed = sorted(history[1:], key=lambda line: line["packing_efficiency"])
-    # A pass has one ragged row, which a long run would not notice. The peer's short step is not timed either.
-    timed = timed[1:] if len(timed) > 1 else timed
-    tokens = [line["packing_efficiency"] * row for line in timed]
+        settings = TrainSettings(model=str(model), data=str(data), output=output, seq_len=row, batch_size=rows)
+        history = fine_tune(dataclasses.replace(settings, recompute=recompute, max_buckets=1))
+    # A pass ends with one ragged row, which a long run would not notice. The peer's short step is not timed either.
+    ragged = min(history, key=lambda line: line["packing_efficiency"])
+    timed = [line for line in history[1:] if line is not ragged]
+    tokens = [line["packing_efficiency"] * rows * row for line in timed]
     seconds = sum(count / line["tokens_per_second"] for count, line in zip(tokens, timed, strict=True))
     return Result(sum(tokens) / seconds)
+
+
+def train_recomputing(model: Path, data: Path) -> Result:
+    return train(model, data, "all")
 
 
 def scoring(model: Path, data: Path) -> Result:
@@ -57,7 +62,7 @@ def generation(model: Path, data: Path) -> Result:
         sampling = dataclasses.replace(request.sampling, max_new_tokens=row["new_tokens"], stop_token_ids=())
         requests.append(dataclasses.replace(request, sampling=sampling))
     engine = generator.engine(len(requests), max(len(request.prompt) for request in requests))
-    first_tokens = [done.token_ids[0] for done in engine.complete(requests)]
+    first_tokens = [token for done in engine.complete(requests) for token in done.token_ids[:4]]
     return Result(
         sum(row["new_tokens"] for row in rows) / best_seconds(lambda: list(engine.complete(requests))), first_tokens
     )
@@ -82,4 +87,4 @@ def preparation(model: Path, data: Path) -> Result:
 
 
 if __name__ == "__main__":
-    serve(train, scoring, generation, preparation)
+    serve(train, train_recomputing, scoring, generation, preparation)

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -23,7 +23,7 @@ peer.transformers.PreTrainedTokenizerFast.from_pretrained = functools.cache(
 _EXPERTS = ("eager", "grouped_mm")
 
 
-def _padded(chats: list[Inputs]) -> list[Inputs]:
+def _padded(chats: Sequence[Inputs]) -> list[Inputs]:
     """One batch. A video's frames have a size of their own, so each video goes alone."""
     videos = [chat for chat in chats if "pixel_values_videos" in chat]
     others = [chat for chat in chats if "pixel_values_videos" not in chat]
@@ -35,12 +35,14 @@ def _padded(chats: list[Inputs]) -> list[Inputs]:
     return videos + [batch] * bool(batch)
 
 
-def _in_two_by_length(chats: list[Inputs]) -> list[Inputs]:
+def _by_length(parts: int, chats: list[Inputs]) -> list[Inputs]:
     chats = sorted(chats, key=lambda chat: chat["input_ids"].shape[1])
-    return _padded(chats[: len(chats) // 2]) + _padded(chats[len(chats) // 2 :])
+    return [batch for part in itertools.batched(chats, -(-len(chats) // parts)) for batch in _padded(part)]
 
 
-_BATCHINGS = {"one at a time": list, "padded": _padded, "two batches by length": _in_two_by_length}
+_BATCHINGS = {"one at a time": list} | {
+    f"padded, in {parts} by length": functools.partial(_by_length, parts) for parts in (1, 2, 3)
+}
 
 
 def _steps(chats: list[Inputs]) -> list[list[Inputs]]:
@@ -55,19 +57,18 @@ def _steps(chats: list[Inputs]) -> list[list[Inputs]]:
 def _best_rate(
     model: torch.nn.Module, steps: list[list[Inputs]], run: Callable[[list[Inputs]], object]
 ) -> tuple[float, str]:
-    """Choose the experts' form, then the batching, on the first step. Time that choice on the next three."""
+    """After a step to warm up, every setting is timed on the next three."""
 
     def seconds(experts: str, batching: str, steps: list[list[Inputs]]) -> float:
         model.language_model.set_experts_implementation(experts)
         return best_seconds(lambda: [run(_BATCHINGS[batching](step)) for step in steps], 1)
 
-    seconds("grouped_mm", "padded", [steps[0][:1]])
-    tried = functools.cache(lambda experts, batching: seconds(experts, batching, steps[:1]))
+    seconds("grouped_mm", "padded, in 2 by length", steps[:1])
     # The eager form writes a whole layer's gradient for each expert, so it is no candidate in training.
-    experts = min(_EXPERTS[torch.is_grad_enabled() :], key=lambda experts: tried(experts, "padded"))
-    batching = min(_BATCHINGS, key=lambda batching: tried(experts, batching)) if len(steps[0]) > 1 else "padded"
-    tokens = sum(chat["input_ids"].shape[1] for step in steps[1:4] for chat in step)
-    return tokens / seconds(experts, batching, steps[1:4]), f"{experts}, {batching}"
+    batchings = list(_BATCHINGS) if len(steps[0]) > 1 else ["one at a time"]
+    settings = itertools.product(_EXPERTS[torch.is_grad_enabled() :], batchings)
+    best, name = min((seconds(*setting, steps[1:4]), ", ".join(setting)) for setting in settings)
+    return sum(chat["input_ids"].shape[1] for step in steps[1:4] for chat in step) / best, name
 
 
 def train(folder: Path, data: Path) -> Result:
@@ -120,17 +121,20 @@ def generation(folder: Path, data: Path) -> Result:
             ids = pad_sequence([prompts[at] for at in group], batch_first=True, padding_side="left")
             new = min(most, rows[group[-1]]["new_tokens"])
             out = model.generate(ids, attention_mask=ids > 0, do_sample=False, min_new_tokens=new, max_new_tokens=new)
-            first_tokens.update(zip(group, out[:, ids.shape[1]].tolist(), strict=True))
+            first_tokens.update(zip(group, out[:, ids.shape[1] :][:, :4].tolist(), strict=True))
 
-    timings = {}
-    for experts, size in itertools.product(_EXPERTS, sorted({len(rows), min(8, len(rows))})):
+    def seconds(experts: str, size: int) -> float:
         model.set_experts_implementation(experts)
-        if len(rows) == 1:
-            run(1, 4)
-        timings[f"{experts}, batches of {size}"] = best_seconds(functools.partial(run, size), 1)
-    best = min(timings, key=timings.__getitem__)
+        return best_seconds(functools.partial(run, size), 1)
+
+    # The experts' form is chosen first, then the batch's size. That choice runs again, and its better time counts.
+    run(min(8, len(rows)), 4)
+    tried = functools.cache(seconds)
+    experts = min(_EXPERTS, key=lambda experts: tried(experts, min(8, len(rows))))
+    size = min({min(size, len(rows)) for size in (4, 8, 16, 32)}, key=lambda size: tried(experts, size))
+    rate = sum(row["new_tokens"] for row in rows) / min(tried(experts, size), seconds(experts, size))
     return Result(
-        sum(row["new_tokens"] for row in rows) / timings[best], [first_tokens[at] for at in range(len(rows))], best
+        rate, [token for at in range(len(rows)) for token in first_tokens[at]], f"{experts}, batches of {size}"
     )
 
 

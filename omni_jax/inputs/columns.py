@@ -58,7 +58,7 @@ def _columns(row: Json, in_parts: set[str]) -> dict[str, list[object]]:
     }
     for kind, names in COLUMNS.items():
         filled = [name for name in names if _column(row, name)]
-        if any(entry not in columns[kind] for name in filled for entry in _column(row, name)):
+        if any(repr(entry) not in map(repr, columns[kind]) for name in filled[1:] for entry in _column(row, name)):
             raise UserError(
                 f"`{'` and `'.join(filled)}` hold different files; list them all in one, and rename the rest"
             )

@@ -2,14 +2,16 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Int
 
 from omni_jax.batch import FRAMES_PER_TOKEN, LANE_FRAMES, PATCHES_PER_TOKEN, Bucket
 from omni_jax.errors import UserError
-from omni_jax.inputs.source import Source
+
+if TYPE_CHECKING:  # counting needs no decoder installed
+    from omni_jax.inputs.source import Source
 
 HOP = 160  # samples from one mel frame to the next
 
@@ -42,7 +44,7 @@ class Tile(NamedTuple):
 
 @dataclass(frozen=True)
 class Still:
-    source: Source = field(repr=False)
+    source: "Source" = field(repr=False)
     grid: Grid
     prefix_tokens: int  # that the vision tower puts before the patches
     tile: Tile = field(default=Tile())
@@ -50,7 +52,7 @@ class Still:
 
 @dataclass(frozen=True)
 class Tubelet:
-    source: Source = field(repr=False)
+    source: "Source" = field(repr=False)
     grid: Grid
     prefix_tokens: int
     frames: tuple[Frame, ...]  # always whole: a video's odd last frame is repeated
@@ -59,7 +61,7 @@ class Tubelet:
 
 @dataclass(frozen=True)
 class Clip:
-    source: Source = field(repr=False)
+    source: "Source" = field(repr=False)
     start: int  # in samples at 16 kHz
     samples: int
     silence: int = 0  # samples of it that follow

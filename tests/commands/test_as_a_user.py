@@ -47,9 +47,9 @@ def test_every_public_name_exists():
     assert all(callable(getattr(omni_jax, name)) for name in omni_jax.__all__)
 
 
-def test_the_model_and_kernels_import_without_grain_or_tokamax():
-    hide = "import sys; sys.modules.update(grain=None, tokamax=None, torch=None)"
-    succeed(sys.executable, "-c", f"{hide}; import omni_jax.model.omni, omni_jax.ops.selection", folder=ROOT)
+def test_the_model_its_kernels_and_their_benchmark_import_with_little_installed():
+    hide = "import sys; sys.modules.update(grain=None, tokamax=None, torch=None, av=None)"
+    succeed(sys.executable, "-c", f"{hide}; import benchmarks.gpu, benchmarks.accelerator.ours", folder=ROOT)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
