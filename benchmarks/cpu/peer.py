@@ -67,8 +67,13 @@ def _best_rate(
     # The eager form writes a whole layer's gradient for each expert, so it is no candidate in training.
     batchings = list(_BATCHINGS) if len(steps[0]) > 1 else ["one at a time"]
     settings = itertools.product(_EXPERTS[torch.is_grad_enabled() :], batchings)
-    best, name = min((seconds(*setting, steps[1:4]), ", ".join(setting)) for setting in settings)
-    return sum(chat["input_ids"].shape[1] for step in steps[1:4] for chat in step) / best, name
+    timings = {setting: seconds(*setting, steps[1:4]) for setting in settings}
+    if len(batchings) == 1:  # on uneven shapes torch.compile fails in training, and slows scoring
+        model.language_model.model.compile()
+        seconds("grouped_mm", *batchings, steps[:1])
+        timings["grouped_mm", "compiled"] = seconds("grouped_mm", *batchings, steps[1:4])
+    best = min(timings, key=timings.__getitem__)
+    return sum(chat["input_ids"].shape[1] for step in steps[1:4] for chat in step) / timings[best], ", ".join(best)
 
 
 def train(folder: Path, data: Path) -> Result:
@@ -127,15 +132,20 @@ def generation(folder: Path, data: Path) -> Result:
         model.set_experts_implementation(experts)
         return best_seconds(functools.partial(run, size), 1)
 
-    # The experts' form is chosen first, then the batch's size. That choice runs again, and its better time counts.
+    # The experts' form is chosen first, then the batch's size. That choice runs again, and then with decoding compiled.
     run(min(8, len(rows)), 4)
     tried = functools.cache(seconds)
     experts = min(_EXPERTS, key=lambda experts: tried(experts, min(8, len(rows))))
     size = min({min(size, len(rows)) for size in (4, 8, 16, 32)}, key=lambda size: tried(experts, size))
-    rate = sum(row["new_tokens"] for row in rows) / min(tried(experts, size), seconds(experts, size))
-    return Result(
-        rate, [token for at in range(len(rows)) for token in first_tokens[at]], f"{experts}, batches of {size}"
+    timings = {experts: min(tried(experts, size), seconds(experts, size))}
+    plain, compiled = model.forward, torch.compile(model.forward)
+    model.forward = functools.wraps(plain)(
+        lambda **inputs: (compiled if inputs["input_ids"].shape[1] == 1 else plain)(**inputs)
     )
+    timings["grouped_mm, compiled"] = min(seconds("grouped_mm", size) for _ in range(3))  # the first compiles
+    best = min(timings, key=timings.__getitem__)
+    tokens = [token for at in range(len(rows)) for token in first_tokens[at]]
+    return Result(sum(row["new_tokens"] for row in rows) / timings[best], tokens, f"{best}, batches of {size}")
 
 
 def preparation(folder: Path, data: Path) -> Result:
