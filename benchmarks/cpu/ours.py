@@ -23,12 +23,15 @@ _SHAPES = {"wide": (8, 2048), "long": (1, 16384)}  # rows x tokens a step
 
 
 def train(model: Path, data: Path, recompute: Recompute = "selective") -> Result:
-    """One pass. Each step's time includes waiting for its data. The first step compiles, and is left out."""
+    """One pass. Each step's time includes waiting for its data, and the first is left out."""
     rows, row = _SHAPES.get(data.stem, (1, 2048))
-    # The peer saves no checkpoint either.
-    with tempfile.TemporaryDirectory() as output, mock.patch.object(Checkpoints, "save"):
-        settings = TrainSettings(model=str(model), data=str(data), output=output, seq_len=row, batch_size=rows)
-        history = fine_tune(dataclasses.replace(settings, recompute=recompute, max_buckets=1))
+    settings = TrainSettings(model=str(model), data=str(data), seq_len=row, batch_size=rows, recompute=recompute)
+    # Chats with media come in several buckets, which a pass before has to compile.
+    for _ in range(2 if data.stem == "multimodal" else 1):
+        # The peer saves no checkpoint either.
+        with tempfile.TemporaryDirectory() as output, mock.patch.object(Checkpoints, "save"):
+            buckets = settings.max_buckets if data.stem == "multimodal" else 1
+            history = fine_tune(dataclasses.replace(settings, output=output, max_buckets=buckets))
     # A pass ends with one ragged row, which a long run would not notice. The peer's short step is not timed either.
     ragged = min(history, key=lambda line: line["packing_efficiency"])
     timed = [line for line in history[1:] if line is not ragged]

@@ -84,7 +84,3 @@ def moment_shapes(weights: Weights) -> optax.ScaleByAdamState:
     shapes = {path: jax.ShapeDtypeStruct(w.shape, jnp.float32, sharding=w.sharding) for path, w in weights.items()}
     everywhere = next(iter(shapes.values())).sharding.update(spec=jax.P())
     return optax.ScaleByAdamState(jax.ShapeDtypeStruct((), jnp.int32, sharding=everywhere), shapes, shapes)
-
-
-def zero_moments(weights: Weights) -> optax.ScaleByAdamState:
-    return jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype, device=like.sharding), moment_shapes(weights))

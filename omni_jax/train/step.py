@@ -129,8 +129,8 @@ class Step:
 
     def __call__(
         self, state: TrainState, frozen: Omni, batch: Batch, learning_rate: Float[Array, ""]
-    ) -> tuple[TrainState, Metrics]:
-        """`frozen` is the model with None in place of the weights that `state` holds."""
+    ) -> tuple[TrainState, Metrics, Weights]:
+        """Also the gradients. `frozen` is the model with None in place of the weights that `state` holds."""
         model = with_weights(frozen, state.weights | state.router_biases)
         gradients, metrics, loads = self.gradients(model, state.weights, batch)
         norm = optax.tree.norm(gradients)
@@ -143,14 +143,16 @@ class Step:
             path: bias + applied * self.router_bias_rate * jnp.sign(loads[path].mean() - loads[path])
             for path, bias in state.router_biases.items()
         }
-        return TrainState(weights, biases, moments), metrics | {"grad_norm": norm, "skipped": ~applied}
+        return TrainState(weights, biases, moments), metrics | {"grad_norm": norm, "skipped": ~applied}, gradients
 
 
-@partial(jax.jit, static_argnums=0, donate_argnums=1)
+@partial(jax.jit, static_argnums=0, donate_argnames=("state", "scratch"), keep_unused=True)
 def train_step(
-    step: Step, state: TrainState, frozen: Omni, batch: Batch, learning_rate: Array
-) -> tuple[TrainState, Metrics]:
-    return step(state, frozen, batch, learning_rate)
+    step: Step, state: TrainState, frozen: Omni, batch: Batch, learning_rate: Array, scratch: Weights | None = None
+) -> tuple[TrainState, Metrics, Weights | None]:
+    """The gradients are written over `scratch`, if given, which comes back for the next step."""
+    state, metrics, gradients = step(state, frozen, batch, learning_rate)
+    return state, metrics, scratch and gradients
 
 
 @partial(jax.jit, static_argnames="temperature")

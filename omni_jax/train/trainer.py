@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.sharding import Mesh
@@ -12,10 +13,15 @@ from jax.sharding import Mesh
 from omni_jax.batch import Batch
 from omni_jax.model.omni import Omni
 from omni_jax.model.state import Weights, weights_of, with_weights
-from omni_jax.train.optimizer import moment_shapes, zero_moments
+from omni_jax.sharding import on_cpu
+from omni_jax.train.optimizer import moment_shapes
 from omni_jax.train.step import Part, Step, TrainState, train_step, trainable_paths
 from omni_jax.weights.run import SavedRun
 from omni_jax.weights.source import Source
+
+
+def _zeros[T](shapes: T) -> T:
+    return jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype, device=like.sharding), shapes)
 
 
 @dataclass
@@ -23,6 +29,7 @@ class Trainer:
     definition: Step
     state: TrainState
     frozen: Omni  # with None in place of the weights that `state` holds
+    _scratch: Weights | None = None
 
     @classmethod
     def abstract(cls, source: Source, model: Omni, mesh: Mesh, step: Step, freeze: Collection[Part]) -> Self:
@@ -42,7 +49,7 @@ class Trainer:
         if resume:
             moments = optax.ScaleByAdamState(**resume.load(moments=self.state.moments._asdict())["moments"])
         else:
-            moments = zero_moments(self.state.weights)
+            moments = _zeros(self.state.moments)
         # On the CPU a loaded array is NumPy's memory, and the first step would copy them all at once.
         trained, biases = ({path: weights.pop(path).copy() for path in paths} for paths in self.state[:2])
         return type(self)(self.definition, TrainState(trained, biases, moments), with_weights(self.frozen, weights))
@@ -57,5 +64,10 @@ class Trainer:
         return with_weights(self.frozen, self.changing)
 
     def step(self, batch: Batch, learning_rate: float) -> dict[str, float]:
-        self.state, metrics = train_step(self.definition, self.state, self.frozen, batch, np.float32(learning_rate))
+        # On the CPU XLA maps fresh memory for each step, and faulting in the gradients' share would take a tenth of it.
+        if on_cpu() and self._scratch is None:
+            self._scratch = _zeros(moment_shapes(self.state.weights).mu)
+        self.state, metrics, self._scratch = train_step(
+            self.definition, self.state, self.frozen, batch, np.float32(learning_rate), self._scratch
+        )
         return {name: value.item() for name, value in jax.device_get(metrics).items()}
