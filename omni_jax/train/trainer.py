@@ -21,7 +21,9 @@ from omni_jax.weights.source import Source
 
 
 def _zeros[T](shapes: T) -> T:
-    return jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype, device=like.sharding), shapes)
+    """As one program: array by array, each shape would compile its own."""
+    places = jax.tree.map(lambda like: like.sharding, shapes)
+    return jax.jit(lambda: jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), shapes), out_shardings=places)()
 
 
 @dataclass
@@ -46,13 +48,14 @@ class Trainer:
     def loaded(self, source: Source, seed: int, resume: SavedRun | None = None) -> Self:
         weights = resume.read_weights(weights_of(self.model)) if resume else {}
         weights |= source.read({path: w for path, w in weights_of(self.model).items() if path not in weights}, seed)
-        if resume:
-            moments = optax.ScaleByAdamState(**resume.load(moments=self.state.moments._asdict())["moments"])
-        else:
-            moments = _zeros(self.state.moments)
         # On the CPU a loaded array is NumPy's memory, and the first step would copy them all at once.
         trained, biases = ({path: weights.pop(path).copy() for path in paths} for paths in self.state[:2])
-        return type(self)(self.definition, TrainState(trained, biases, moments), with_weights(self.frozen, weights))
+        # There XLA also maps fresh memory for each step, and faulting in the gradients' share would take a tenth of it.
+        scratch, moments = _zeros((self.state.moments.mu if on_cpu() else None, None if resume else self.state.moments))
+        if resume:
+            moments = optax.ScaleByAdamState(**resume.load(moments=self.state.moments._asdict())["moments"])
+        state = TrainState(trained, biases, moments)
+        return type(self)(self.definition, state, with_weights(self.frozen, weights), scratch)
 
     @property
     def changing(self) -> Weights:
@@ -64,9 +67,6 @@ class Trainer:
         return with_weights(self.frozen, self.changing)
 
     def step(self, batch: Batch, learning_rate: float) -> dict[str, float]:
-        # On the CPU XLA maps fresh memory for each step, and faulting in the gradients' share would take a tenth of it.
-        if on_cpu() and self._scratch is None:
-            self._scratch = _zeros(moment_shapes(self.state.weights).mu)
         self.state, metrics, self._scratch = train_step(
             self.definition, self.state, self.frozen, batch, np.float32(learning_rate), self._scratch
         )
