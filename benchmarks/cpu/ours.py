@@ -32,7 +32,7 @@ def train(model: Path, data: Path, recompute: Recompute = "selective") -> Result
         with tempfile.TemporaryDirectory() as output, mock.patch.object(Checkpoints, "save"):
             buckets = settings.max_buckets if data.stem == "multimodal" else 1
             history = fine_tune(dataclasses.replace(settings, output=output, max_buckets=buckets))
-    # A pass ends with one ragged row, which a long run would not notice. The peer's short step is not timed either.
+    # A pass has one ragged row, which a long run would not notice. The peer's short step is not timed either.
     ragged = min(history, key=lambda line: line["packing_efficiency"])
     timed = [line for line in history[1:] if line is not ragged]
     tokens = [line["packing_efficiency"] * rows * row for line in timed]

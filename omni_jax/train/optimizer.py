@@ -57,8 +57,8 @@ class Optimizer:
     ) -> tuple[Weights, optax.ScaleByAdamState]:
         """Unless `applied`, nothing changes: for the moments, the gradients become 0 and the betas 1.
 
-        Clipping and skipping are scalars, so they fuse into the update. A branch would hold every gradient in float32,
-        and a choice between the old moments and the new would copy them.
+        Clipping and skipping are scalars, so they fuse into the update. On the CPU, a choice between the old moments
+        and the new would copy them.
         """
         clipped = optax.tree.scale(jnp.minimum(1, self.clip_norm / gradient_norm), gradients)
         clipped = jax.tree.map(lambda gradient: jnp.where(applied, gradient, 0), clipped)
