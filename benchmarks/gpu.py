@@ -11,7 +11,7 @@ SWEEP = in_turn(
         settings("experts", f"{_PRODUCTS}:rows_by_weight", *_TILES),
         settings("scan", "ssd.hopper.states:DEPTH", 6, 2),
         settings("scan", "ssd.hopper.outputs:DEPTH", 2),  # a deeper ring does not fit shared memory
-        settings("attention", "attention.accelerated:HOPPER_TILING", {"num_stages": 3}, {"block_kv": 64}),
+        settings("attention", "attention.hopper:HOPPER_TILING", {"num_stages": 3}, {"block_kv": 64}),
         settings("attention", "attention.hopper_backward:TILINGS:queries", (64, 4)),
         settings("attention", "attention.hopper_backward:TILINGS:keys", (64, 2)),
         settings("decode", f"{_PRODUCTS}:decoding", {"depth": 128, "stages": 4}, {"columns": 128, "stages": 5}),

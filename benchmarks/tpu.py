@@ -9,7 +9,7 @@ SWEEP = in_turn(
     [
         settings("experts", f"{_PRODUCTS}:rows_by_rows", *_TILES),
         settings("experts", f"{_PRODUCTS}:rows_by_weight", *_TILES),
-        settings("attention", "attention.accelerated:SPLASH_BLOCK", 512, 2048),
+        settings("attention", "attention.splash:SPLASH_BLOCK", 512, 2048),
     ]
 )
 

@@ -31,11 +31,16 @@ class Chip(NamedTuple):
 CHIPS = {
     "h100": Chip("NVIDIA H100 80GB HBM3", 84_942_979_072, 989e12, (9, 0), 132, 232_448),
     "h200": Chip("NVIDIA H200", 139 * GIB, 989e12, (9, 0), 132, 232_448),
+    "b200": Chip("NVIDIA B200", 178 * GIB, 2250e12, (10, 0), 148, 232_448),
+    "a100_40gb": Chip("NVIDIA A100-SXM4-40GB", 39 * GIB, 312e12, (8, 0), 108, 166_912),
     "a100": Chip("NVIDIA A100-SXM4-80GB", 79 * GIB, 312e12, (8, 0), 108, 166_912),
     "l4": Chip("NVIDIA L4", 22 * GIB, 121e12, (8, 9), 58, 101_376),
+    "t4": Chip("Tesla T4", 14 * GIB + GIB // 2, 8.1e12, (7, 5), 40, 65_536),  # it multiplies bfloat16 in float32
+    "v4": Chip("TPU v4", 32 * GIB, 275e12, cores=2),
     "v5e": Chip("TPU v5 lite", 16 * 10**9, 197e12),
     "v5p": Chip("TPU v5", 95 * GIB, 459e12, cores=2),
     "v6e": Chip("TPU v6 lite", 32 * 10**9, 918e12),
+    "tpu7x": Chip("TPU7x", 95 * GIB, 1153e12),  # each of a chip's two cores is a device
 }
 _GPUS_A_HOST = 8
 
@@ -78,8 +83,9 @@ def _absent_gpus(hardware: Hardware) -> list[jax.Device]:
         shared_memory_per_core: {chip.shared_memory_bytes + 1024}
         block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
         memory_bandwidth: 3352320000000 l2_cache_size: 52428800 device_memory_size: {chip.memory_bytes}
+        driver_version: "13.0.0" runtime_version: "13.0.0" compile_time_toolkit_version: "13.0.0"
         cuda_compute_capability {{
-            major: {major} minor: {minor} {"feature_extension: ACCELERATED_FEATURES" if major == 9 else ""}
+            major: {major} minor: {minor} {"feature_extension: ACCELERATED_FEATURES" if major >= 9 else ""}
         }}
     }} platform_name: "CUDA" device_description_str: "{chip.kind}" """
     topology = f"{-(-hardware.devices // _GPUS_A_HOST)}x1x{min(hardware.devices, _GPUS_A_HOST)}"

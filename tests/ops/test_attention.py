@@ -96,7 +96,7 @@ def test_xla_reads_a_longer_cache():
     ("causal", "size", "kv_heads", "longest", "mesh"), [(True, 128, 1, None, (1, 1, 1)), (False, 80, 2, 200, (1, 1, 2))]
 )
 def test_splash_equals_dense(causal, size, kv_heads, longest, mesh, monkeypatch):
-    monkeypatch.setattr("omni_jax.ops.attention.accelerated.SPLASH_BLOCK", 128)
+    monkeypatch.setattr("omni_jax.ops.attention.splash.SPLASH_BLOCK", 128)
     segment_ids = packed(320, [100, 200, 3], [], [150, 170])
     check(segment_ids, causal, 2, kv_heads, size, mesh=mesh, kernel="splash_interpret", longest=longest)
 
@@ -112,7 +112,7 @@ def between_nans():
 
 @pytest.mark.slow
 def test_splash_skips_other_documents(monkeypatch):
-    monkeypatch.setattr("omni_jax.ops.attention.accelerated.SPLASH_BLOCK", 128)
+    monkeypatch.setattr("omni_jax.ops.attention.splash.SPLASH_BLOCK", 128)
     function = jax.jit(partial(attend_with_gradients, causal=False, kernel="splash_interpret"))
     assert np.isfinite(np.asarray(function(*between_nans()), np.float32)[:, 0, 128:256]).all()
 
@@ -130,7 +130,7 @@ def hopper_forward(query, key, value, *, k_start, k_end, logits_scale, **_):
 
 @pytest.mark.parametrize("kernel", ["xla", "mosaic_gpu"])
 def test_each_row_reads_only_its_own_cache(kernel, monkeypatch):
-    monkeypatch.setattr("omni_jax.ops.attention.accelerated.hopper.flash_attention_kernel", hopper_forward)
+    monkeypatch.setattr("omni_jax.ops.attention.hopper.hopper.flash_attention_kernel", hopper_forward)
     whole = packed(128, [128], [70], [100])
     query, key, value, _ = inputs(whole, 4, 2, 64)
     cache, outputs = KeyValues(*np.zeros((2, 3, 300, 2, 64), np.float32), np.zeros(3, np.int32)), []
@@ -144,7 +144,7 @@ def test_each_row_reads_only_its_own_cache(kernel, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize(("causal", "heads", "kv_heads", "size"), [(True, 4, 2, 128), (False, 1, 1, 80)])
 def test_hopper_gradients_equal_dense(causal, heads, kv_heads, size, monkeypatch):
-    from omni_jax.ops.attention.accelerated import flash_attention, hopper
+    from omni_jax.ops.attention.hopper import flash_attention, hopper
 
     monkeypatch.setattr(hopper, "flash_attention_kernel", hopper_forward)
     segment_ids = packed(320, [150, 3, 160]) if causal else packed(320, [310], [7, 1, 150, 130])

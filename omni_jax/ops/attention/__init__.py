@@ -53,14 +53,14 @@ def attend(
         ranges = segment_ranges(segment_ids, causal)
         if kernel == "xla":
             return blockwise_attention(query, key, value, ranges)
-        from omni_jax.ops.attention import accelerated  # slow to import
-
         if kernel == "mosaic_gpu":
-            return accelerated.flash_attention(query, key, value, ranges, causal)
+            from omni_jax.ops.attention import hopper  # slow to import
+
+            return hopper.flash_attention(query, key, value, ranges, causal)
+        from omni_jax.ops.attention import splash
+
         interpret = kernel == "splash_interpret"
-        return accelerated.splash_attention(
-            query, key, value, segment_ids, causal, longest=longest, interpret=interpret
-        )
+        return splash.splash_attention(query, key, value, segment_ids, causal, longest=longest, interpret=interpret)
 
     key, value = (repeat_kv_heads(array, query.shape[2]) for array in (key, value))
     query, key, value = (shard(array, WHOLE_TIME) for array in (query, key, value))

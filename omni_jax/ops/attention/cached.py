@@ -43,7 +43,7 @@ def attend_cached(
         keys, values = (old.at[places].set(new, mode="drop") for old, new in ((cache.keys, key), (cache.values, value)))
         ranges = KeyRanges(jnp.zeros_like(stops), jnp.where(real, stops, 1))
         if kernel == "mosaic_gpu" and query.shape[1] % _FLASH_ROWS == 0:
-            from omni_jax.ops.attention.accelerated import flash_attention  # slow to import
+            from omni_jax.ops.attention.hopper import flash_attention  # slow to import
 
             mixed = flash_attention(query, keys, values, ranges, False)
         else:

@@ -1,0 +1,27 @@
+"""A batch as one long row of whole blocks, which is what the accelerators' kernels take."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from omni_jax.ops.attention.ranges import KeyRanges
+
+type Queries = Float[Array, "rows time heads size"]
+type Keys = Float[Array, "rows time kv_heads size"]
+
+
+def as_one_row(
+    attention: Callable[[Array, Array, Array, KeyRanges], Array],
+    block: int,
+    inputs: tuple[Array, ...],
+    ranges: KeyRanges,
+) -> Queries:
+    """Join the rows, so that each skips blocks on its own, and fill the last block with tokens that see themselves."""
+    rows, time = ranges.start.shape
+    filler = jnp.arange(rows * time, rows * time + -(rows * time) % block)
+    offset = jnp.arange(rows)[:, None] * inputs[1].shape[1]  # a cache has more keys than queries
+    ranges = KeyRanges(jnp.append(ranges.start + offset, filler), jnp.append(ranges.stop + offset, filler + 1))
+    query, key, value = (jnp.pad(jax.lax.collapse(array, 0, 2), ((0, len(filler)), (0, 0), (0, 0))) for array in inputs)
+    return attention(query, key, value, ranges)[: rows * time].reshape(inputs[0].shape)

@@ -1,0 +1,86 @@
+"""tokamax's splash attention for TPU, on one device's arrays."""
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int
+from tokamax._src.ops.splash_attention import splash_attention_kernel as splash
+
+from omni_jax.errors import UserError
+from omni_jax.ops.attention.one_row import Keys, Queries, as_one_row
+from omni_jax.ops.attention.ranges import KeyRanges, segment_ranges
+
+SPLASH_BLOCK = 1024
+_SPLASH_STEP = 256  # keys of a block whose scores are in VMEM at once
+_LANES = 128
+_MOST_SPLASH_BLOCKS = 50_000  # the list of blocks takes 13 bytes for each, of 1 MiB of scalar memory
+
+
+def _splash_blocks(time: int, block: int, longest: int, causal: bool) -> list[splash.MaskInfo]:
+    """The blocks that a segment could reach, by queries and by keys; the kernel drops those that none does.
+
+    The library would find them by evaluating every pair of tokens on the host.
+    """
+    index = np.arange(time // block)
+    distance, reach = index[:, None] - index, -(-(longest - 1) // block)
+    reached = (distance <= reach) & (distance >= (0 if causal else -reach))
+    if reached.sum() > _MOST_SPLASH_BLOCKS:
+        raise UserError(
+            f"Segments of up to {longest} among one device's {time} tokens or patches are too many blocks for splash "
+            "attention. Raise --accumulation or --mesh.data, or lower --max_image_tokens or --seq_len."
+        )
+    return [
+        splash.MaskInfo(
+            mask_next=None,
+            active_rows=major.astype(np.int16),
+            active_cols=minor.astype(np.int16),
+            block_mask=np.where(causal & (major == minor), 1, 2).astype(np.int8),  # 1 applies the causal mask
+            num_active_blocks=np.array([len(major)], np.int32),
+            partial_mask_blocks=None,
+            q_sequence=np.arange(time, dtype=np.int32) if causal else None,
+        )
+        for major, minor in (reached.nonzero(), reached.T.nonzero())
+    ]
+
+
+def splash_attention(
+    query: Queries,
+    key: Keys,
+    value: Keys,
+    segment_ids: Int[Array, "rows time"],
+    causal: bool,
+    *,
+    longest: int | None = None,
+    interpret: bool = False,
+) -> Queries:
+    """For TPU. No segment may be longer than `longest`."""
+    time = query.shape[1]
+    block = min(SPLASH_BLOCK, -(-time // _LANES) * _LANES)
+    step = _SPLASH_STEP if block % _SPLASH_STEP == 0 else _LANES
+    config = splash.SplashConfig(
+        block_q=block,
+        block_kv=block,
+        block_kv_compute=step,
+        block_q_dkv=block,
+        block_kv_dkv=block,
+        block_kv_dkv_compute=step,
+        residual_checkpoint_name="attention",
+        interpret=interpret,
+    )
+
+    def attention(query: Array, key: Array, value: Array, ranges: KeyRanges) -> Array:
+        kernel = splash.SplashAttentionKernel(
+            *_splash_blocks(len(query), block, min(longest or time, time), causal),
+            config=config,
+            is_mqa=False,
+            save_residuals=False,
+            mask_value=splash.base.DEFAULT_MASK_VALUE,
+            mask_function=jnp.greater_equal if causal else None,
+            fwd_mask_sparsity=1.0,
+            dkv_mask_sparsity=1.0,
+        )
+        query = (query.astype(jnp.float32) * query.shape[-1] ** -0.5).astype(query.dtype)
+        # As ids, starts rise along the row, which makes the skipping exact, and each padding token has its own.
+        ids = splash.base.SegmentIds(ranges.start, ranges.start)
+        return kernel(*(array.swapaxes(0, 1) for array in (query, key, value)), ids).swapaxes(0, 1)
+
+    return as_one_row(attention, block, (query, key, value), segment_ranges(segment_ids, causal))
