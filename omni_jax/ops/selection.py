@@ -16,14 +16,12 @@ from omni_jax.config import OmniConfig
 from omni_jax.errors import UserError
 from omni_jax.ops import attention, grouped_matmul, ssd
 from omni_jax.ops.attention.cached import KeyValues, attend_cached
-from omni_jax.ops.kernels import AttentionKernel, Kernels, MatmulKernel, ScanKernel
+from omni_jax.ops.kernels import Kernels
 from omni_jax.sharding import MeshShape, make_mesh
 
 log = logging.getLogger(__name__)
 
-_TPU = Kernels(scan="pallas_tpu", attention="splash", experts="mosaic_tpu")
-_HOPPER = Kernels(scan="pallas_gpu", attention="mosaic_gpu", experts="mosaic_gpu")
-_HOPPER_NAMES = ("H100", "H200", "H800", "H20")
+_TABLES = {"scan": ssd.KERNELS, "attention": attention.KERNELS, "experts": grouped_matmul.KERNELS}
 _CHECK_TOKENS = 512
 _CHECK_TOLERANCE = 0.03  # of the result's norm: several roundings to bfloat16, far below any real fault
 
@@ -32,42 +30,42 @@ _CHECK_TOLERANCE = 0.03  # of the result's norm: several roundings to bfloat16, 
 class KernelRequest:
     """Overrides the choice of kernels. By default each op gets the fastest that the devices can run."""
 
-    scan: ScanKernel | None = None
+    scan: str | None = None
     """The selective scan. pallas_tpu_interpret runs the TPU's kernel on the CPU."""
-    attention: AttentionKernel | None = None
-    experts: MatmulKernel | None = None
+    attention: str | None = None
+    experts: str | None = None
     """The experts' grouped matmul."""
 
 
-def _serves(op: str, kernel: Any, config: OmniConfig, dtype: str) -> bool:
+def _candidates(op: str, config: OmniConfig, dtype: str) -> list[str]:
+    table, sizes = _TABLES[op], _sizes(op, config)
+    lists = [table.candidates(*each, dtype) for each in sizes] or [["xla"]]
+    return [kernel for kernel in lists[0] if all(kernel in other for other in lists)]
+
+
+def _sizes(op: str, config: OmniConfig) -> list[tuple[int, ...]]:
     language = config.language
     if op == "scan":
         mamba = language.mamba
-        return ssd.supports(kernel, mamba.heads // mamba.groups, mamba.head_size, mamba.state_size, dtype)
+        return [(mamba.heads // mamba.groups, mamba.head_size, mamba.state_size)]
     if op == "attention":
-        sizes = [language.head_size, *([config.vision.width // config.vision.heads] if config.vision else [])]
-        return all(attention.supports(kernel, size, dtype) for size in sizes)
-    experts = language.experts
-    widths = (experts.latent_width or language.width, experts.width) if experts else None
-    return kernel == "xla" or bool(
-        widths
-        and grouped_matmul.supports(kernel, *widths, dtype)
-        and grouped_matmul.supports(kernel, *widths[::-1], dtype)
-    )
+        return [(language.head_size,), *([(config.vision.width // config.vision.heads,)] if config.vision else [])]
+    if not language.experts:
+        return []
+    widths = (language.experts.latent_width or language.width, language.experts.width)
+    return [widths, widths[::-1]]
 
 
 def choose_kernels(config: OmniConfig, dtype: str, request: KernelRequest) -> Kernels:
     device = jax.sharding.get_abstract_mesh().abstract_device
-    is_hopper = any(name in device.device_kind for name in _HOPPER_NAMES)
-    best = _TPU if device.platform == "tpu" else _HOPPER if is_hopper else Kernels()
     chosen: dict[str, Any] = {}
-    for op in (field.name for field in fields(Kernels)):
-        asked, native = getattr(request, op), getattr(best, op)
-        # The GPU's interpreter cannot run inside a step.
-        runs_here = asked in (None, native, "xla", "recurrence", "pallas_tpu_interpret", "splash_interpret")
-        if not runs_here or (asked and not _serves(op, asked, config, dtype)):
+    for op, table in _TABLES.items():
+        asked = getattr(request, op)
+        if asked and not (
+            table.runs_here(asked) and all(table.supports(asked, *sizes, dtype) for sizes in _sizes(op, config))
+        ):
             raise UserError(f"--kernels.{op} {asked} cannot run this model in {dtype} on {device.device_kind}.")
-        chosen[op] = asked or (native if _serves(op, native, config, dtype) else "xla")
+        chosen[op] = asked or _candidates(op, config, dtype)[0]
     return Kernels(**chosen)
 
 
@@ -83,7 +81,7 @@ def _small_case(op: str, config: OmniConfig, dtype: str) -> tuple[Callable[..., 
         mamba = language.mamba
         heads = mamba.heads // mamba.groups
 
-        def scan(kernel: ScanKernel, x: jax.Array, dt: jax.Array, b: jax.Array, c: jax.Array) -> jax.Array:
+        def scan(kernel: str, x: jax.Array, dt: jax.Array, b: jax.Array, c: jax.Array) -> jax.Array:
             dt = jax.nn.softplus(dt.astype(jnp.float32) - 3)
             return ssd.selective_scan(
                 x,
@@ -103,7 +101,7 @@ def _small_case(op: str, config: OmniConfig, dtype: str) -> tuple[Callable[..., 
         heads_and_sizes = [(2, language.head_size), (1, language.head_size), (1, language.head_size)]
         heads_and_sizes += [(1, config.vision.width // config.vision.heads)] * 3 if config.vision else []
 
-        def attend(kernel: AttentionKernel, *arrays: jax.Array) -> jax.Array:
+        def attend(kernel: str, *arrays: jax.Array) -> jax.Array:
             """Rows with a cache, which need no gradient; the language model's; and the vision tower's."""
             query, key, value = (jax.lax.stop_gradient(x).reshape(2, -1, *x.shape[2:]) for x in arrays[:3])
             earlier = jnp.tile(key, (1, 2, 1, 1))
@@ -120,7 +118,7 @@ def _small_case(op: str, config: OmniConfig, dtype: str) -> tuple[Callable[..., 
     assert language.experts
     sizes = np.array([3, 0, 200, _CHECK_TOKENS - 203], np.int32)
 
-    def multiply(kernel: MatmulKernel, rows: jax.Array, weight: jax.Array) -> jax.Array:
+    def multiply(kernel: str, rows: jax.Array, weight: jax.Array) -> jax.Array:
         local = partial(grouped_matmul.grouped_matmul, kernel=kernel)
         return jax.shard_map(local, out_specs=jax.P(), check_vma=False)(rows, weight, jnp.asarray(sizes))
 

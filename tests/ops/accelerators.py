@@ -18,7 +18,7 @@ from jax._src.state.types import ReshapeTransform
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.experimental.pallas import tpu as pltpu
 
-from omni_jax.hardware import Hardware, absent_mesh
+from omni_jax.hardware import CHIPS, Hardware, absent_mesh
 
 
 def lower_for(hardware, function, *shapes_and_dtypes):
@@ -41,8 +41,9 @@ def compile_without_spills(lower, capfd, monkeypatch):
 
 
 @contextlib.contextmanager
-def _tracing_for(*device):
-    mesh = jax.sharding.AbstractMesh((), (), abstract_device=jax.sharding.AbstractDevice(*device))
+def tracing_for(chip, cores=1):
+    device = jax.sharding.AbstractDevice(CHIPS[chip].kind, cores, "gpu" if CHIPS[chip].compute_capability else "tpu")
+    mesh = jax.sharding.AbstractMesh((), (), abstract_device=device)
     with jax.set_mesh(None), jax.sharding.use_abstract_mesh(mesh):
         yield
 
@@ -72,7 +73,7 @@ def gpu_interpreter():
         mock.patch.object(Races, "check_write", unless_in_registers(Races.check_write)),
         mock.patch.object(plgpu, "wgmma", wgmma_from_anywhere),
         plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)),
-        _tracing_for("NVIDIA H100", 2, "gpu"),
+        tracing_for("h100", cores=2),
     ):
         yield
     assert not gpu_callbacks.get_races().races_found
@@ -112,6 +113,6 @@ def tpu_interpreter():
         ),
         config.disable_multi_core_mode(True),  # the interpreter cannot run the launch that spreads over cores
         pltpu.force_tpu_interpret_mode(settings),
-        _tracing_for("TPU v6 lite", 1, "tpu"),
+        tracing_for("v6e"),
     ):
         yield

@@ -96,7 +96,7 @@ def test_xla_reads_a_longer_cache():
     ("causal", "size", "kv_heads", "longest", "mesh"), [(True, 128, 1, None, (1, 1, 1)), (False, 80, 2, 200, (1, 1, 2))]
 )
 def test_splash_equals_dense(causal, size, kv_heads, longest, mesh, monkeypatch):
-    monkeypatch.setattr("omni_jax.ops.attention.splash.SPLASH_BLOCK", 128)
+    monkeypatch.setattr("omni_jax.ops.attention.splash.BLOCKS", {"default": 128})
     segment_ids = packed(320, [100, 200, 3], [], [150, 170])
     check(segment_ids, causal, 2, kv_heads, size, mesh=mesh, kernel="splash_interpret", longest=longest)
 
@@ -112,7 +112,7 @@ def between_nans():
 
 @pytest.mark.slow
 def test_splash_skips_other_documents(monkeypatch):
-    monkeypatch.setattr("omni_jax.ops.attention.splash.SPLASH_BLOCK", 128)
+    monkeypatch.setattr("omni_jax.ops.attention.splash.BLOCKS", {"default": 128})
     function = jax.jit(partial(attend_with_gradients, causal=False, kernel="splash_interpret"))
     assert np.isfinite(np.asarray(function(*between_nans()), np.float32)[:, 0, 128:256]).all()
 
@@ -144,7 +144,7 @@ def test_each_row_reads_only_its_own_cache(kernel, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize(("causal", "heads", "kv_heads", "size"), [(True, 4, 2, 128), (False, 1, 1, 80)])
 def test_hopper_gradients_equal_dense(causal, heads, kv_heads, size, monkeypatch):
-    from omni_jax.ops.attention.hopper import flash_attention, hopper
+    from omni_jax.ops.attention.hopper import BLOCKS, flash_attention, hopper
 
     monkeypatch.setattr(hopper, "flash_attention_kernel", hopper_forward)
     segment_ids = packed(320, [150, 3, 160]) if causal else packed(320, [310], [7, 1, 150, 130])
@@ -152,7 +152,7 @@ def test_hopper_gradients_equal_dense(causal, heads, kv_heads, size, monkeypatch
     expected = reference(arrays, visible_pairs(segment_ids, causal))
 
     def flash(query, key, value):
-        return flash_attention(query, key, value, segment_ranges(segment_ids, causal), causal)
+        return flash_attention(query, key, value, segment_ranges(segment_ids, causal), causal, BLOCKS["default"])
 
     with gpu_interpreter():
         assert_trees_close(jax.jit(partial(with_gradients, flash))(*arrays), expected, BFLOAT16)
@@ -160,13 +160,14 @@ def test_hopper_gradients_equal_dense(causal, heads, kv_heads, size, monkeypatch
 
 @pytest.mark.slow
 def test_hopper_gradients_skip_other_documents():
+    from omni_jax.ops.attention.hopper import BLOCKS
     from omni_jax.ops.attention.hopper_backward import attention_gradients
 
     *arrays, segment_ids = between_nans()
     query, key, value, d_output = (array[0] for array in arrays)
     ranges = jax.tree.map(lambda bound: np.asarray(bound)[0], segment_ranges(segment_ids, causal=False))
     with gpu_interpreter():
-        function = jax.jit(partial(attention_gradients, causal=False))
+        function = jax.jit(partial(attention_gradients, causal=False, streaming=BLOCKS["default"][1:]))
         gradients = np.asarray(function(query, key, value, ranges, value, np.zeros((1, 384)), d_output), np.float32)
     assert np.isfinite(gradients[:, 128:256]).all()
 

@@ -1,6 +1,5 @@
 """No adapter may be bypassed, on any path."""
 
-from typing import get_args
 
 import jax
 import numpy as np
@@ -18,7 +17,8 @@ from omni_jax.inputs.example import Example
 from omni_jax.inputs.tokenizer import Tokenizer
 from omni_jax.model.layers import Execution
 from omni_jax.model.state import weights_of, with_weights
-from omni_jax.ops.kernels import Kernels, ScanKernel
+from omni_jax.ops import ssd
+from omni_jax.ops.kernels import Kernels
 from omni_jax.train.step import Step, score_step
 from omni_jax.weights.lora import Lora, adaptable_layers, is_adapter
 from omni_jax.weights.names import tensors
@@ -29,7 +29,7 @@ from tests.goldens.ours import assert_same_scores, batch_of, largest_gap, load_f
 from tests.support import CHECKPOINT, REFERENCE, read_jsonl
 from tests.weights.runs import EVERY_LAYER, read_tensors, write_variant
 
-OTHER_SCANS = [scan for scan in get_args(ScanKernel.__value__) if scan == "recurrence" or scan.endswith("_interpret")]
+OTHER_SCANS = [scan for scan in ssd.KERNELS.by_name if scan == "recurrence" or scan.endswith("_interpret")]
 
 
 @pytest.fixture(scope="module")

@@ -9,15 +9,35 @@ from jaxtyping import Array, Float, Int
 
 from omni_jax.ops.attention.ranges import segment_ranges
 from omni_jax.ops.attention.xla import blockwise_attention
-from omni_jax.ops.kernels import AttentionKernel
+from omni_jax.ops.kernels import Kernel, KernelTable, name_of, on_hopper, on_tpu
 from omni_jax.sharding import ROWS, TIME, TOKENS, WHOLE_TIME, axis_size, dividing, shard
 
 
-def supports(kernel: AttentionKernel, head_size: int, dtype: DTypeLike) -> bool:
-    fits_tiles = head_size % 16 == 0 and 64 <= head_size <= 128
-    if kernel == "mosaic_gpu":
-        return fits_tiles and jnp.dtype(dtype) == jnp.bfloat16
-    return fits_tiles or kernel != "splash"
+def _fits_tiles(head_size: int, _: DTypeLike) -> bool:
+    return head_size % 16 == 0 and 64 <= head_size <= 128
+
+
+def _fits_gpu_tiles(head_size: int, dtype: DTypeLike) -> bool:
+    return _fits_tiles(head_size, dtype) and jnp.dtype(dtype) == jnp.bfloat16
+
+
+KERNELS = KernelTable(
+    __name__,
+    {
+        "mosaic_gpu": Kernel("hopper", on_hopper, _fits_gpu_tiles),
+        "splash": Kernel("splash", on_tpu, _fits_tiles),
+        "splash_interpret": Kernel("splash", only_on_request=True),
+        "xla": Kernel("xla"),
+    },
+)
+
+
+def supports(kernel: str, head_size: int, dtype: DTypeLike) -> bool:
+    return KERNELS.supports(kernel, head_size, dtype)
+
+
+def candidates(head_size: int, dtype: DTypeLike) -> list[str]:
+    return KERNELS.candidates(head_size, dtype)
 
 
 def repeat_kv_heads(array: Float[Array, "rows time kv_heads size"], query_heads: int) -> Array:
@@ -39,7 +59,7 @@ def attend(
     segment_ids: Int[Array, "rows time"],
     *,
     causal: bool,
-    kernel: AttentionKernel,
+    kernel: str,
     longest: int | None = None,
 ) -> Float[Array, "rows time heads size"]:
     """Self-attention within each segment. Devices take whole rows of a few heads, so causal work is balanced.
@@ -51,16 +71,14 @@ def attend(
 
     def on_device(query: Array, key: Array, value: Array, segment_ids: Array) -> Array:
         ranges = segment_ranges(segment_ids, causal)
-        if kernel == "xla":
+        name, module, blocks = name_of(kernel), KERNELS.module(kernel), KERNELS.blocks(kernel)
+        if name == "xla":
             return blockwise_attention(query, key, value, ranges)
-        if kernel == "mosaic_gpu":
-            from omni_jax.ops.attention import hopper  # slow to import
-
-            return hopper.flash_attention(query, key, value, ranges, causal)
-        from omni_jax.ops.attention import splash
-
-        interpret = kernel == "splash_interpret"
-        return splash.splash_attention(query, key, value, segment_ids, causal, longest=longest, interpret=interpret)
+        if name in ("splash", "splash_interpret"):
+            return module.splash_attention(
+                query, key, value, segment_ids, causal, blocks, longest=longest, interpret=name != "splash"
+            )
+        return module.flash_attention(query, key, value, ranges, causal, blocks)
 
     key, value = (repeat_kv_heads(array, query.shape[2]) for array in (key, value))
     query, key, value = (shard(array, WHOLE_TIME) for array in (query, key, value))

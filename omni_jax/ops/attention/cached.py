@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from omni_jax.ops.attention import repeat_kv_heads
+from omni_jax.ops.attention import KERNELS, repeat_kv_heads
 from omni_jax.ops.attention.ranges import KeyRanges
 from omni_jax.ops.attention.xla import blockwise_attention
-from omni_jax.ops.kernels import AttentionKernel
+from omni_jax.ops.kernels import name_of
 from omni_jax.sharding import ROWS, TOKENS, WHOLE_TIME, shard
 
 _FLASH_ROWS = 64  # the queries in one of its tiles
@@ -33,7 +33,7 @@ def attend_cached(
     segment_ids: Int[Array, "rows time"],
     cache: KeyValues,
     *,
-    kernel: AttentionKernel,
+    kernel: str,
 ) -> tuple[Float[Array, "rows time heads size"], KeyValues]:
     """Each row continues one document. Padding, on either side, takes no place in the cache."""
 
@@ -42,10 +42,8 @@ def attend_cached(
         places = (jnp.arange(len(real))[:, None], jnp.where(real, stops - 1, cache.keys.shape[1]))
         keys, values = (old.at[places].set(new, mode="drop") for old, new in ((cache.keys, key), (cache.values, value)))
         ranges = KeyRanges(jnp.zeros_like(stops), jnp.where(real, stops, 1))
-        if kernel == "mosaic_gpu" and query.shape[1] % _FLASH_ROWS == 0:
-            from omni_jax.ops.attention.hopper import flash_attention  # slow to import
-
-            mixed = flash_attention(query, keys, values, ranges, False)
+        if name_of(kernel) == "mosaic_gpu" and query.shape[1] % _FLASH_ROWS == 0:
+            mixed = KERNELS.module(kernel).flash_attention(query, keys, values, ranges, False, KERNELS.blocks(kernel))
         else:
             mixed = blockwise_attention(query, keys, values, ranges)
         return mixed, KeyValues(keys, values, stops[:, -1])

@@ -8,7 +8,7 @@ a tile of keys and streams queries.
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,9 +24,12 @@ type Heads = Float[Array, "time heads size"]
 type PerQuery = Float[Array, "heads time"]
 
 TILE = MULTIPLIERS * WARPGROUP_ROWS
-# Streamed tokens a step, and steps in flight. Keys have two gradients, which leave registers for a shorter step.
-TILINGS = {"queries": (128, 2), "keys": (64, 4)}
 _LOG2_E = math.log2(math.e)
+
+
+class Streaming(NamedTuple):
+    tokens: int  # a step
+    stages: int  # steps in flight
 
 
 def _load_vector(ref: Ref, axis: int) -> Array:
@@ -41,10 +44,11 @@ def _gradients_of(
     statistics: tuple[PerQuery, PerQuery],
     ranges: tuple[KeyRanges, KeyRanges],
     longest_last: bool,
+    streaming: Streaming,
 ) -> tuple[Heads, ...]:
     """One pair is (query, d_output) and the other (key, value). `ranges` are those of held and streamed tokens."""
     of_keys = side == "keys"
-    block, stages = TILINGS[side]
+    block, stages = streaming
     (time, heads, size), dtype = held[0].shape, held[0].dtype
     streamed_heads, scale = streamed[0].shape[1], size**-0.5
     scores_shape = (WARPGROUP_ROWS, block)
@@ -140,12 +144,17 @@ def attention_gradients(
     log_total: PerQuery,
     d_output: Heads,
     causal: bool,
+    streaming: tuple[Streaming, Streaming],
 ) -> tuple[Array, Array, Array]:
     """For one row of whole tiles, with the ranges of its segments. `log_total` is the log of the softmax's divisor."""
     statistics = log_total * _LOG2_E, (output.astype(jnp.float32) * d_output).sum(-1).T
     seen_by = ranges
     if causal:
         seen_by = KeyRanges(jnp.arange(len(key)), segment_ranges(ranges.start[None] + 1, causal=False).stop[0])
-    (d_query,) = _gradients_of("queries", (query, d_output), (key, value), statistics, (ranges, seen_by), causal)
-    d_key, d_value = _gradients_of("keys", (key, value), (query, d_output), statistics, (seen_by, ranges), False)
+    (d_query,) = _gradients_of(
+        "queries", (query, d_output), (key, value), statistics, (ranges, seen_by), causal, streaming[0]
+    )
+    d_key, d_value = _gradients_of(
+        "keys", (key, value), (query, d_output), statistics, (seen_by, ranges), False, streaming[1]
+    )
     return d_query, d_key, d_value

@@ -9,7 +9,7 @@ from omni_jax.errors import UserError
 from omni_jax.ops.attention.one_row import Keys, Queries, as_one_row
 from omni_jax.ops.attention.ranges import KeyRanges, segment_ranges
 
-SPLASH_BLOCK = 1024
+BLOCKS = {"default": 1024, "short": 512, "long": 2048}  # queries or keys a block
 _SPLASH_STEP = 256  # keys of a block whose scores are in VMEM at once
 _LANES = 128
 _MOST_SPLASH_BLOCKS = 50_000  # the list of blocks takes 13 bytes for each, of 1 MiB of scalar memory
@@ -48,13 +48,14 @@ def splash_attention(
     value: Keys,
     segment_ids: Int[Array, "rows time"],
     causal: bool,
+    blocks: int,
     *,
     longest: int | None = None,
     interpret: bool = False,
 ) -> Queries:
     """For TPU. No segment may be longer than `longest`."""
     time = query.shape[1]
-    block = min(SPLASH_BLOCK, -(-time // _LANES) * _LANES)
+    block = min(blocks, -(-time // _LANES) * _LANES)
     step = _SPLASH_STEP if block % _SPLASH_STEP == 0 else _LANES
     config = splash.SplashConfig(
         block_q=block,

@@ -1,8 +1,7 @@
 """Rows sorted by expert, each times its own expert's matrix. `jax.lax.ragged_dot` would do it densely."""
 
-import importlib
+from collections.abc import Callable
 from functools import partial
-from types import ModuleType
 from typing import Any
 
 import jax
@@ -10,17 +9,35 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from omni_jax.ops.kernels import MatmulKernel
+from omni_jax.ops.kernels import Kernel, KernelTable, on_hopper, on_tpu
 
 
-def supports(kernel: MatmulKernel, inputs: int, outputs: int, dtype: DTypeLike) -> bool:
+def _whole_tiles(inputs: int, outputs: int, dtype: DTypeLike) -> bool:
+    return all(width >= 128 and width % 64 == 0 for width in (inputs, outputs)) and jnp.dtype(dtype) == jnp.bfloat16
+
+
+KERNELS = KernelTable(
+    __name__,
+    {
+        "mosaic_gpu": Kernel("mosaic_gpu", on_hopper, _whole_tiles),
+        "mosaic_tpu": Kernel("mosaic_tpu", on_tpu, _whole_tiles),
+        "xla": Kernel("xla"),
+    },
+)
+
+
+def supports(kernel: str, inputs: int, outputs: int, dtype: DTypeLike) -> bool:
     """`dtype` is that of the rows."""
-    whole_tiles = all(width >= 128 and width % 64 == 0 for width in (inputs, outputs))
-    return kernel == "xla" or (whole_tiles and jnp.dtype(dtype) == jnp.bfloat16)
+    return KERNELS.supports(kernel, inputs, outputs, dtype)
 
 
-def _products(kernel: MatmulKernel) -> ModuleType:
-    return importlib.import_module(f"{__name__}.{kernel}")  # only when chosen: Pallas and tokamax are slow to import
+def candidates(inputs: int, outputs: int, dtype: DTypeLike) -> list[str]:
+    return KERNELS.candidates(inputs, outputs, dtype)
+
+
+def _product(kernel: str, name: str) -> Callable[..., Array]:
+    product, blocks = getattr(KERNELS.module(kernel), name), KERNELS.blocks(kernel)
+    return product if blocks is None else partial(product, blocks=blocks)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(3,))
@@ -28,23 +45,22 @@ def grouped_matmul(
     rows: Float[Array, "rows inputs"],
     weight: Float[Array, "groups outputs inputs"],
     group_sizes: Int[Array, " groups"],
-    kernel: MatmulKernel,
+    kernel: str,
 ) -> Float[Array, "rows outputs"]:
     """Rows past the last group hold anything, in the result and in the gradient."""
     if not supports(kernel, weight.shape[2], weight.shape[1], rows.dtype):
         raise ValueError(f"The {kernel} grouped matmul does not take {rows.dtype} rows and weights of {weight.shape}.")
-    return _products(kernel).rows_by_weight(rows, weight, group_sizes, transpose=True)
+    return _product(kernel, "rows_by_weight")(rows, weight, group_sizes, transpose=True)
 
 
-def _forward(rows: Array, weight: Array, group_sizes: Array, kernel: MatmulKernel) -> tuple[Array, Any]:
+def _forward(rows: Array, weight: Array, group_sizes: Array, kernel: str) -> tuple[Array, Any]:
     return grouped_matmul(rows, weight, group_sizes, kernel), (rows, weight, group_sizes)
 
 
-def _backward(kernel: MatmulKernel, saved: Any, d_outputs: Array) -> tuple[Array, Array, None]:
+def _backward(kernel: str, saved: Any, d_outputs: Array) -> tuple[Array, Array, None]:
     rows, weight, group_sizes = saved
-    products = _products(kernel)
-    d_rows = products.rows_by_weight(d_outputs, weight, group_sizes, transpose=False)
-    return d_rows, products.rows_by_rows(d_outputs, rows, group_sizes, weight.dtype), None
+    d_rows = _product(kernel, "rows_by_weight")(d_outputs, weight, group_sizes, transpose=False)
+    return d_rows, _product(kernel, "rows_by_rows")(d_outputs, rows, group_sizes, weight.dtype), None
 
 
 grouped_matmul.defvjp(_forward, _backward)

@@ -28,12 +28,17 @@ class Tiling(NamedTuple):
     stages: int  # steps in flight
 
 
+class Blocks(NamedTuple):
+    training: Tiling
+    decoding: Tiling
+
+
 # 192 columns divide 2688 and waste 3% of 1856. The stages fill shared memory. Decoding is bound by reading the weights,
 # so its narrow tiles put every multiprocessor to work on a few experts.
-TILINGS = {
-    "rows_by_weight": Tiling(columns=192, depth=64, stages=4),
-    "decoding": Tiling(columns=64, depth=64, stages=8),
-    "rows_by_rows": Tiling(columns=192, depth=64, stages=4),
+BLOCKS = {
+    "default": Blocks(Tiling(columns=192, depth=64, stages=4), Tiling(columns=64, depth=64, stages=8)),
+    "wide": Blocks(Tiling(columns=256, depth=64, stages=3), Tiling(columns=128, depth=64, stages=5)),
+    "narrow": Blocks(Tiling(columns=128, depth=64, stages=5), Tiling(columns=64, depth=128, stages=4)),
 }
 _DECODING_ROWS = 64
 _TILE_ROWS = MULTIPLIERS * WARPGROUP_ROWS
@@ -44,7 +49,7 @@ class _Tile(NamedTuple):
     """How to make one tile of the result."""
 
     steps: Array | int
-    blocks: tuple[plgpu.BlockSpec, plgpu.BlockSpec]
+    specs: tuple[plgpu.BlockSpec, plgpu.BlockSpec]
     operands: tuple[Ref, Ref]
     accumulate: Callable[[Array, Ref, Ref, Ref], None]  # given the step, the sum, and a block of each operand
     store: Callable[[Ref, int], None]  # given some of a warpgroup's columns in shared memory, and the first's index
@@ -79,7 +84,7 @@ def _for_tiles(grid: tuple[Any, ...], describe: Callable[..., _Tile], tiling: Ti
         def multiplier(run_steps: Callable[[Ref], Ref]) -> None:
             pl.run_scoped(partial(sum_and_store, run_steps), plgpu.ACC((WARPGROUP_ROWS, tiling.columns)))
 
-        return pipeline(step, multiplier, (tile.steps,), tile.blocks, tiling.stages)
+        return pipeline(step, multiplier, (tile.steps,), tile.specs, tiling.stages)
 
     def walk(buffers: Any) -> None:
         @plgpu.nd_loop(grid, collective_axes="core")
@@ -122,10 +127,11 @@ def rows_by_weight(
     weight: Float[Array, "groups _ _"],
     group_sizes: Int[Array, " groups"],
     transpose: bool,
+    blocks: Blocks,
 ) -> Float[Array, "rows n"]:
     """`weight` is [groups, n, k] with `transpose`, and [groups, k, n] without."""
     (count, depth), width = rows.shape, weight.shape[1 if transpose else 2]
-    tiling = TILINGS["decoding" if count <= _DECODING_ROWS else "rows_by_weight"]
+    tiling = blocks.decoding if count <= _DECODING_ROWS else blocks.training
     tiling = tiling._replace(columns=min(tiling.columns, width))
     order = -1 if transpose else 1
 
@@ -141,11 +147,11 @@ def rows_by_weight(
                 own_first = first + _own_rows().start
                 pl.when(columns.start < width)(lambda: _store_rows(part, result, own_first, start, stop, columns))
 
-            blocks = (
+            specs = (
                 _block((pl.Element(_TILE_ROWS), tiling.depth), lambda step: (first, step)),
                 _block((tiling.depth, tiling.columns)[::order], lambda step: (step, column_tile)[::order]),
             )
-            return _Tile(pl.cdiv(depth, tiling.depth), blocks, (rows, weight.at[tiles.group[index]]), accumulate, store)
+            return _Tile(pl.cdiv(depth, tiling.depth), specs, (rows, weight.at[tiles.group[index]]), accumulate, store)
 
         _for_tiles((tiles.used[0], pl.cdiv(width, tiling.columns)), describe, tiling, staging)
 
@@ -163,11 +169,14 @@ def _keep_rows(block: Ref, start: Array, stop: Array) -> None:
 
 
 def rows_by_rows(
-    left: Float[Array, "rows m"], right: Float[Array, "rows n"], group_sizes: Int[Array, " groups"], dtype: DTypeLike
+    left: Float[Array, "rows m"],
+    right: Float[Array, "rows n"],
+    group_sizes: Int[Array, " groups"],
+    dtype: DTypeLike,
+    blocks: Blocks,
 ) -> Float[Array, "groups m n"]:
     groups, height, width = len(group_sizes), left.shape[1], right.shape[1]
-    tiling = TILINGS["rows_by_rows"]
-    tiling = tiling._replace(columns=min(tiling.columns, width))
+    tiling = blocks.training._replace(columns=min(blocks.training.columns, width))
 
     def body(left: Ref, right: Ref, edges: Ref, result: Ref, staging: Ref, cleaned: Ref) -> None:
         def describe(group: Array, row_tile: Array, column_tile: Array) -> _Tile:
@@ -193,14 +202,14 @@ def rows_by_rows(
                 copy = partial(plgpu.copy_smem_to_gmem, part, result.at[group, rows, columns], commit_group=False)
                 pl.when((rows.start < height) & (columns.start < width))(copy)
 
-            blocks = (
+            specs = (
                 _block((pl.Element(tiling.depth), _TILE_ROWS), lambda step: (first + step * tiling.depth, row_tile)),
                 _block(
                     (pl.Element(tiling.depth), tiling.columns), lambda step: (first + step * tiling.depth, column_tile)
                 ),
             )
             steps = jnp.where(stop > start, pl.cdiv(stop - first, tiling.depth), 0)
-            return _Tile(steps, blocks, (left, right), accumulate, store)
+            return _Tile(steps, specs, (left, right), accumulate, store)
 
         _for_tiles((groups, pl.cdiv(height, _TILE_ROWS), pl.cdiv(width, tiling.columns)), describe, tiling, staging)
 

@@ -1,7 +1,6 @@
 """The public scan: it shards the arrays, folds in padding and documents, and calls the chosen form."""
 
 from functools import partial
-from types import ModuleType
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +8,7 @@ from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from omni_jax.ops.kernels import ScanKernel
+from omni_jax.ops.kernels import Kernel, KernelTable, name_of, on_hopper, on_tpu
 from omni_jax.ops.segments import document_starts
 from omni_jax.ops.ssd import context, recurrence, tpu, xla
 from omni_jax.ops.ssd.steps import Outputs, State, Steps
@@ -18,6 +17,28 @@ from omni_jax.sharding import SCAN, SCAN_STATE, Axes, dividing, shard
 # exp(-30) is 1e-13, which float32 cannot tell from forgetting. Without a floor, one huge step would swallow the small
 # ones after it in a chunk's running sum.
 LOG_DECAY_FLOOR = -30.0
+
+
+def _fits_tpu(heads_per_group: int, head_size: int, state: int, dtype: DTypeLike) -> bool:
+    return tpu.supports(heads_per_group, head_size, state) and jnp.dtype(dtype) in (jnp.bfloat16, jnp.float32)
+
+
+def _fits_gpu(heads_per_group: int, head_size: int, state: int, dtype: DTypeLike) -> bool:
+    return (head_size, state) == (64, 128) and jnp.dtype(dtype) == jnp.bfloat16
+
+
+KERNELS = KernelTable(
+    "omni_jax.ops.ssd",
+    {
+        "pallas_gpu": Kernel("hopper", on_hopper, _fits_gpu),
+        "pallas_tpu": Kernel("tpu", on_tpu, _fits_tpu),
+        # The GPU's interpreter cannot run inside a step. It also takes float32, for tight checks.
+        "pallas_gpu_interpret": Kernel("hopper", lambda: False, lambda *sizes: _fits_gpu(*sizes[:3], jnp.bfloat16)),
+        "pallas_tpu_interpret": Kernel("tpu", only_on_request=True),
+        "recurrence": Kernel("recurrence", only_on_request=True),
+        "xla": Kernel("xla"),
+    },
+)
 
 
 def selective_scan(
@@ -29,7 +50,7 @@ def selective_scan(
     segment_ids: Int[Array, "rows time"],
     initial_state: Float[Array, "rows heads head_size state"] | None = None,
     *,
-    kernel: ScanKernel,
+    kernel: str,
     chunk_size: int,
 ) -> tuple[Float[Array, "rows time heads head_size"], Float[Array, "rows heads head_size state"]]:
     """S_t = exp(dt_t a) S_(t-1) + dt_t x_t b_t^T and y_t = S_t c_t, with S zeroed where a new document starts.
@@ -50,16 +71,12 @@ def selective_scan(
     return shard(y, SCAN), shard(final_state, SCAN_STATE)
 
 
-def supports(kernel: ScanKernel, heads_per_group: int, head_size: int, state: int, dtype: DTypeLike) -> bool:
-    """Whether `kernel` serves these sizes. The GPU interpreter also takes float32, for tight checks."""
-    match kernel:
-        case "pallas_tpu":
-            return tpu.supports(heads_per_group, head_size, state) and jnp.dtype(dtype) in (jnp.bfloat16, jnp.float32)
-        case "pallas_gpu":
-            return _hopper().supports(head_size, state) and jnp.dtype(dtype) == jnp.bfloat16
-        case "pallas_gpu_interpret":
-            return _hopper().supports(head_size, state)
-    return True
+def supports(kernel: str, heads_per_group: int, head_size: int, state: int, dtype: DTypeLike) -> bool:
+    return KERNELS.supports(kernel, heads_per_group, head_size, state, dtype)
+
+
+def candidates(heads_per_group: int, head_size: int, state: int, dtype: DTypeLike) -> list[str]:
+    return KERNELS.candidates(heads_per_group, head_size, state, dtype)
 
 
 def _scan_shard(
@@ -72,7 +89,7 @@ def _scan_shard(
     starts: Bool[Array, "rows time"],
     initial_state: Float[Array, "rows heads head_size state"] | None,
     *,
-    kernel: ScanKernel,
+    kernel: str,
     chunk_size: int,
     time_axes: Axes,
 ) -> tuple[Float[Array, "rows time heads head_size"], Float[Array, "rows heads head_size state"]]:
@@ -100,20 +117,13 @@ def _scan_shard(
     return y.reshape(x.shape), final_state.reshape(initial_state.shape)
 
 
-def _run(kernel: ScanKernel, steps: Steps, state: State, chunk_size: int) -> tuple[Outputs, State]:
-    match "recurrence" if steps.x.shape[1] == 1 else kernel:
-        case "recurrence":
-            return recurrence.scan(steps, state)
-        case "xla":
-            return xla.scan(steps, state, chunk_size)
-        case "pallas_tpu" | "pallas_tpu_interpret":
-            return tpu.scan(steps, state, chunk_size, interpret=kernel != "pallas_tpu")
-        case "pallas_gpu" | "pallas_gpu_interpret":
-            return _hopper().scan(steps, state, interpret=kernel != "pallas_gpu")
-    raise ValueError(f"There is no scan kernel named {kernel!r}.")
-
-
-def _hopper() -> ModuleType:
-    from omni_jax.ops.ssd import hopper  # Mosaic GPU takes half a second to import
-
-    return hopper
+def _run(kernel: str, steps: Steps, state: State, chunk_size: int) -> tuple[Outputs, State]:
+    name, blocks = name_of(kernel), KERNELS.blocks(kernel)
+    interpret = name.endswith("_interpret")
+    if name == "recurrence" or steps.x.shape[1] == 1:
+        return recurrence.scan(steps, state)
+    if name == "xla":
+        return xla.scan(steps, state, chunk_size)
+    if name.startswith("pallas_tpu"):
+        return tpu.scan(steps, state, chunk_size, interpret=interpret)
+    return KERNELS.module(kernel).scan(steps, state, blocks, interpret)

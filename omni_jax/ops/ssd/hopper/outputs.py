@@ -12,10 +12,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from omni_jax.ops.ssd.hopper import tiles
 from omni_jax.ops.ssd.hopper.tiles import CHUNK, STATE, TILE, Index, Ref, Stream, matmul, span, spread
 
-DEPTH = 3
 
-
-def chunk_outputs(inputs: tiles.Inputs, entering: tiles.ChunkStates, interpret: bool) -> tiles.Tokens:
+def chunk_outputs(inputs: tiles.Inputs, entering: tiles.ChunkStates, depth: int, interpret: bool) -> tiles.Tokens:
     x, b, c, decays = inputs
     rows, chunks, groups, _ = decays.total.shape
     dtype = x.dtype
@@ -28,9 +26,9 @@ def chunk_outputs(inputs: tiles.Inputs, entering: tiles.ChunkStates, interpret: 
         scratch_types={
             "group_ring": tiles.group_ring(dtype),
             "head_ring": Stream.scratch(
-                tiles.matrices(DEPTH, CHUNK, TILE, dtype=dtype),
-                tiles.matrices(DEPTH, TILE, STATE, dtype=dtype),
-                *[tiles.vectors(DEPTH, CHUNK)] * 3,
+                tiles.matrices(depth, CHUNK, TILE, dtype=dtype),
+                tiles.matrices(depth, TILE, STATE, dtype=dtype),
+                *[tiles.vectors(depth, CHUNK)] * 3,
                 shared=True,
             ),
             "mixing": tiles.matrices(3, TILE, TILE, dtype=dtype),

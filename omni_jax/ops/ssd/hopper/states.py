@@ -14,8 +14,6 @@ from omni_jax.ops.ssd.hopper import tiles
 from omni_jax.ops.ssd.hopper.tiles import CHUNK, HALVES, TILE, Index, Ref, Stream, Tile, span
 from omni_jax.ops.ssd.steps import State
 
-DEPTH = 4
-
 
 def walk_states(
     tokens: tiles.Tokens,
@@ -25,6 +23,7 @@ def walk_states(
     first: State,
     *,
     reverse: bool,
+    depth: int,
     interpret: bool,
 ) -> tuple[tiles.ChunkStates, State]:
     """The state as each chunk is reached, in the tokens' dtype, and the float32 state after them all."""
@@ -65,7 +64,7 @@ def walk_states(
         last_ref[own] = jax.lax.fori_loop(0, chunks, advance, state)
         plgpu.wait_smem_to_gmem(0)
 
-    block = tiles.matrices(DEPTH, CHUNK, TILE, dtype=dtype)
+    block = tiles.matrices(depth, CHUNK, TILE, dtype=dtype)
     return tiles.launch(
         scan_states,
         {"row": rows, "group": groups, "head": heads, "part": len(HALVES)},
@@ -77,6 +76,6 @@ def walk_states(
         ],
         scratch_types=[
             tiles.matrices(TILE, TILE, dtype=dtype),
-            Stream.scratch(block, tiles.vectors(DEPTH, CHUNK), block, shared=False),
+            Stream.scratch(block, tiles.vectors(depth, CHUNK), block, shared=False),
         ],
     )(tokens, weights, projections, total, first)
