@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
-from omni_jax.api.session import required
+from omni_jax.api.session import USUAL_ROW, required
 from omni_jax.batch import LANE_FRAMES, PATCHES_PER_TOKEN
 from omni_jax.config import OmniConfig
 from omni_jax.data.dataset import Dataset, open_dataset
@@ -18,7 +18,6 @@ from omni_jax.inputs.processor import Processor
 log = logging.getLogger(__name__)
 
 _CLIP_SECONDS = 30  # what a lane holds
-_USUAL_ROW = 4096
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +71,7 @@ class DataSettings(InputSettings):
         """Without a seed, one pass in order."""
         limits = self.limits(dataset.config)
         if self.seq_len is None:  # the model's whole context would make needlessly large rows
-            limits = Limits(max(_USUAL_ROW, int(dataset.footprints[:, 0].max())), limits.patches, limits.audio_frames)
+            limits = Limits(max(USUAL_ROW, int(dataset.footprints[:, 0].max())), limits.patches, limits.audio_frames)
         return Planner(
             dataset, rows=self.batch_size, limits=limits, packing=self.packing, seed=seed, max_buckets=self.max_buckets
         )

@@ -18,6 +18,8 @@ from omni_jax.inputs.chat import Chat
 from omni_jax.inputs.example import Example
 from omni_jax.inputs.source import MEDIA_KINDS
 from omni_jax.model.omni import Omni
+from omni_jax.ops.workload import Workload
+from omni_jax.weights.source import Source
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,9 +86,13 @@ class GenerateSettings(SamplingSettings, InputSettings, ModelSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_positive(self, "samples", "batch_size")
+        require_positive(self, "samples", "batch_size", "prefill_chunk")
         if self.data and (self.prompt or self.system or self.image or self.video or self.audio):
             raise UserError("Give either --data, or --prompt with its --system and media.")
+
+    def workload(self, source: Source) -> Workload:
+        slots = 1 if self.prompt and self.samples == 1 else self.batch_size
+        return Workload(adapter_rank=source.lora.rank, slots=slots, prefill_chunk=self.prefill_chunk)
 
     def chat(self) -> Chat:
         if not (self.prompt or self.image or self.video or self.audio):

@@ -5,11 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from omni_jax.api.datasets import DataSettings, read_dataset
-from omni_jax.api.session import ModelSettings, open_session
+from omni_jax.api.session import USUAL_ROW, ModelSettings, open_session
 from omni_jax.config import Json
 from omni_jax.data.loader import Loader
 from omni_jax.errors import UserError
+from omni_jax.ops.workload import Workload
 from omni_jax.train.scoring import score_examples
+from omni_jax.weights.source import Source
 
 log = logging.getLogger(__name__)
 
@@ -18,6 +20,9 @@ log = logging.getLogger(__name__)
 class ScoreSettings(DataSettings, ModelSettings):
     output: str | None = None
     """A JSONL file. By default standard output."""
+
+    def workload(self, source: Source) -> Workload:
+        return Workload(self.batch_size, self.seq_len or USUAL_ROW, adapter_rank=source.lora.rank)
 
 
 def score(settings: ScoreSettings) -> Iterator[Json]:

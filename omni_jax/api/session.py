@@ -4,24 +4,28 @@ import contextlib
 import logging
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, MutableMapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import jax
+from etils import epath
 from jax.sharding import Mesh
 
 from omni_jax.cache import cache_folder
 from omni_jax.config import OmniConfig
 from omni_jax.errors import UserError
-from omni_jax.hardware import USABLE_SHARE
 from omni_jax.inputs.processor import Processor
 from omni_jax.model.layers import Execution, Recompute
 from omni_jax.ops.selection import KernelRequest, choose_kernels, verified
+from omni_jax.ops.workload import Workload
+from omni_jax.runtime import attached_accelerators, set_compiler_flags, set_memory_share
 from omni_jax.sharding import MeshShape, make_mesh, on_cpu
 from omni_jax.weights.source import Source
 
 log = logging.getLogger(__name__)
+
+USUAL_ROW = 4096  # tokens
 
 
 @dataclass(frozen=True)
@@ -70,9 +74,19 @@ class ModelSettings(SourceSettings):
     compile_cache: str | None = None
     """Where compiled programs persist: a folder or a gs:// path. By default omni_jax/xla in the user's cache, or
     OUTPUT/xla when several hosts train."""
+    compiler_flags: bool = True
+    """Add the flags that suit the chip to XLA_FLAGS or LIBTPU_INIT_ARGS. Those that are already there stay."""
 
     def default_compile_cache(self) -> str:
         return str(cache_folder("xla"))
+
+    def workload(self, source: Source) -> Workload:
+        """What the kernels are chosen for."""
+        return Workload(rows=1, tokens=USUAL_ROW)
+
+    def run_folder(self) -> epath.Path | None:
+        """Of the run that this job starts or resumes."""
+        return None
 
 
 @dataclass(frozen=True)
@@ -99,11 +113,19 @@ def required[T](value: T | None, flag: str) -> T:
     return value
 
 
+def _configure_runtime(settings: ModelSettings, environment: MutableMapping[str, str]) -> None:
+    if not (attached := attached_accelerators()):
+        return
+    hosts = 2 if settings.hosts.detect else settings.hosts.count  # only whether there are several devices matters
+    devices = math.prod(settings.mesh.sizes(attached.count * hosts))
+    set_memory_share(attached.kind, devices, environment)
+    if settings.compiler_flags:
+        set_compiler_flags(attached.kind, devices, environment)
+
+
 def _start_jax(settings: ModelSettings) -> None:
     hosts = settings.hosts
-    # By default JAX takes only 75% of a GPU, which is less than a plan counts on.
-    if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:
-        os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", str(USABLE_SHARE))
+    _configure_runtime(settings, os.environ)
     # This setting acts only on the CPU, and JAX refuses it once it has started, as in a notebook.
     with contextlib.suppress(RuntimeError):
         if (devices := math.prod(settings.mesh.sizes(1)) // hosts.count) > max(1, jax.config.jax_num_cpu_devices):
