@@ -30,7 +30,7 @@ def rows_by_weight(
         _whole_sublanes(rows),
         weight.astype(rows.dtype),
         group_sizes,
-        tile_info=_with_rows(gmm_v2.calculate_tiling, blocks),
+        tile_info=_with_rows(gmm_v2.calculate_tiling_from_request, blocks),
         transpose_rhs=transpose,
         maybe_quantize_lhs=False,
         zero_initialize=False,
@@ -49,7 +49,7 @@ def rows_by_rows(
         _whole_sublanes(right),
         group_sizes,
         len(group_sizes),
-        tile_info=_with_rows(tgmm_v2.calculate_tgmm_tiling, blocks),
+        tile_info=_with_rows(tgmm_v2.calculate_tgmm_tiling_from_request, blocks),
         preferred_element_type=jnp.dtype(dtype),
     )
 
@@ -58,7 +58,7 @@ def rows_by_rows(
 def _with_rows(rule: Callable[..., gmm_v2.TileSizes], rows: int) -> Callable[..., gmm_v2.TileSizes]:
     if not rows:
         return rule
-    return lambda *arguments, **options: replace(rule(*arguments, **options), tile_m=rows, bucket_base=rows)
+    return lambda request: replace(rule(request), tile_m=rows, bucket_base=rows)
 
 
 def _whole_sublanes(rows: Float[Array, "rows width"]) -> Float[Array, "padded width"]:
