@@ -1,6 +1,5 @@
 """No adapter may be bypassed, on any path."""
 
-
 import jax
 import numpy as np
 import pytest

@@ -2,7 +2,8 @@
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int
+from jax.experimental.pallas import tpu as pltpu
+from jaxtyping import Array, Bool, Int
 from tokamax._src.ops.splash_attention import splash_attention_kernel as splash
 
 from omni_jax.errors import UserError
@@ -15,19 +16,39 @@ _LANES = 128
 _MOST_SPLASH_BLOCKS = 50_000  # the list of blocks takes 13 bytes for each, of 1 MiB of scalar memory
 
 
+def _largest_block() -> int:
+    """The backward kernel takes up to 16 MiB of VMEM with blocks of 1,024, and asks for 64 with blocks of 2,048."""
+    vmem = pltpu.get_tpu_info().vmem_capacity_bytes // 2**20
+    return 512 if vmem <= 16 else 1024 if vmem <= 64 else 2048
+
+
+def _reached(tokens: int, block: int, longest: int, causal: bool) -> Bool[np.ndarray, "blocks blocks"]:
+    """Whether a segment could hold both a query of one block and a key of another."""
+    index = np.arange(-(-tokens // block))
+    distance, reach = index[:, None] - index, -(-(longest - 1) // block)
+    return (distance <= reach) & (distance >= (0 if causal else -reach))
+
+
+def _block_size(wanted: int, rows: int, time: int, longest: int, causal: bool, interpret: bool) -> int:
+    """The nearest to `wanted` that the chip holds, and that leaves few enough blocks to list."""
+    largest = wanted if interpret else _largest_block()
+    block = min(wanted, largest, -(-time // _LANES) * _LANES)
+    while _reached(rows * time, block, longest, causal).sum() > _MOST_SPLASH_BLOCKS:
+        block *= 2
+        if block > largest:
+            raise UserError(
+                f"Segments of up to {longest} among one device's {rows * time} tokens or patches are too many blocks "
+                "for splash attention. Raise --accumulation or --mesh.data, or lower --max_image_tokens or --seq_len."
+            )
+    return block
+
+
 def _splash_blocks(time: int, block: int, longest: int, causal: bool) -> list[splash.MaskInfo]:
     """The blocks that a segment could reach, by queries and by keys; the kernel drops those that none does.
 
     The library would find them by evaluating every pair of tokens on the host.
     """
-    index = np.arange(time // block)
-    distance, reach = index[:, None] - index, -(-(longest - 1) // block)
-    reached = (distance <= reach) & (distance >= (0 if causal else -reach))
-    if reached.sum() > _MOST_SPLASH_BLOCKS:
-        raise UserError(
-            f"Segments of up to {longest} among one device's {time} tokens or patches are too many blocks for splash "
-            "attention. Raise --accumulation or --mesh.data, or lower --max_image_tokens or --seq_len."
-        )
+    reached = _reached(time, block, longest, causal)
     return [
         splash.MaskInfo(
             mask_next=None,
@@ -55,7 +76,8 @@ def splash_attention(
 ) -> Queries:
     """For TPU. No segment may be longer than `longest`."""
     time = query.shape[1]
-    block = min(blocks, -(-time // _LANES) * _LANES)
+    longest = min(longest or time, time)
+    block = _block_size(blocks, len(query), time, longest, causal, interpret)
     step = _SPLASH_STEP if block % _SPLASH_STEP == 0 else _LANES
     config = splash.SplashConfig(
         block_q=block,
@@ -70,7 +92,7 @@ def splash_attention(
 
     def attention(query: Array, key: Array, value: Array, ranges: KeyRanges) -> Array:
         kernel = splash.SplashAttentionKernel(
-            *_splash_blocks(len(query), block, min(longest or time, time), causal),
+            *_splash_blocks(len(query), block, longest, causal),
             config=config,
             is_mqa=False,
             save_residuals=False,

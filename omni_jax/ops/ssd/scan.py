@@ -20,7 +20,7 @@ LOG_DECAY_FLOOR = -30.0
 
 
 def _fits_tpu(heads_per_group: int, head_size: int, state: int, dtype: DTypeLike) -> bool:
-    return tpu.supports(heads_per_group, head_size, state) and jnp.dtype(dtype) in (jnp.bfloat16, jnp.float32)
+    return tpu.supports(head_size, state) and jnp.dtype(dtype) in (jnp.bfloat16, jnp.float32)
 
 
 def _fits_gpu(heads_per_group: int, head_size: int, state: int, dtype: DTypeLike) -> bool:
@@ -125,5 +125,5 @@ def _run(kernel: str, steps: Steps, state: State, chunk_size: int) -> tuple[Outp
     if name == "xla":
         return xla.scan(steps, state, chunk_size)
     if name.startswith("pallas_tpu"):
-        return tpu.scan(steps, state, chunk_size, interpret=interpret)
+        return tpu.scan(steps, state, chunk_size, blocks, interpret)
     return KERNELS.module(kernel).scan(steps, state, blocks, interpret)

@@ -3,14 +3,18 @@
 A program takes one group of one row and walks its chunks with the float32 state in VMEM: forwards for y, then backwards
 with the state's gradient. Inside, time lies along the lanes. A head is then a run of sublanes, whatever its size, and
 every per-token factor is a row that broadcasts for free. Squares are indexed [s, t]: source, then target.
+
+A group that is too wide for the chip's VMEM is split into several, each with a copy of its b and c.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from einops import rearrange
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Bool, Float
@@ -19,8 +23,16 @@ from omni_jax.ops.ssd.chunks import Decays, chunk_decays
 from omni_jax.ops.ssd.steps import Outputs, State, Steps
 
 LANES, SUBLANES = 128, 16
-VMEM_BYTES = 32 * 2**20
-MAX_WIDTH, MAX_STATE = 1280, 256  # what VMEM_BYTES holds in float32; docs/scan.md has the count
+_MAX_HEAD, _MAX_STATE = 128, 256  # one such head fits every chip
+_VMEM_SHARE = 0.9  # the compiler keeps the rest
+
+
+class Blocks(NamedTuple):
+    chunk: int  # tokens
+    parts: int  # the fewest programs that share a group's heads
+
+
+BLOCKS = {"default": Blocks(128, 1), "long": Blocks(256, 1), "halves": Blocks(128, 2)}
 
 type Ref = Any
 type Tokens = Float[Array, "rows time groups*width"]  # a group's width is heads * head_size
@@ -30,15 +42,66 @@ type Inputs = tuple[Tokens, Projections, Projections, Decays]
 type ChunkStates = Float[Array, "rows chunks groups width state"]
 
 
-def supports(heads_per_group: int, head_size: int, state: int) -> bool:
-    width = heads_per_group * head_size
-    aligned = width % LANES == 0 and state % LANES == 0 and head_size % SUBLANES == 0
-    return aligned and width <= MAX_WIDTH and state <= MAX_STATE
+def supports(head_size: int, state: int) -> bool:
+    aligned = head_size % SUBLANES == 0 and state % LANES == 0
+    return aligned and head_size <= _MAX_HEAD and state <= _MAX_STATE
 
 
-def scan(steps: Steps, state: State, chunk_size: int, interpret: bool) -> tuple[Outputs, State]:
+def vmem_bytes(heads: int, head_size: int, state: int, chunk: int, itemsize: int) -> int:
+    """Of one program of the backward kernel, which is the larger, as if no temporary were reused."""
+    width = heads * head_size
+    tokens, projections, states = chunk * width, chunk * state, width * state
+    blocks = (3 * tokens + 4 * projections + states) * itemsize + 4 * (2 * states + 2 * heads * (4 * chunk + state))
+    temporaries = 4 * (10 * tokens + 2 * states + 5 * heads * chunk * chunk)
+    return 2 * blocks + temporaries  # blocks are double-buffered
+
+
+def program_shape(
+    heads: int, head_size: int, state: int, itemsize: int, blocks: Blocks, limit: int | None
+) -> tuple[int, int]:
+    """How many of a group's heads a program takes, and the size that pads them to whole lanes together."""
+
+    def padded(count: int) -> int:
+        return head_size + -head_size % max(SUBLANES, LANES // math.gcd(count, LANES))
+
+    def fits(count: int) -> bool:
+        return limit is None or vmem_bytes(count, padded(count), state, blocks.chunk, itemsize) <= limit
+
+    counts = [count for count in range(heads // blocks.parts, 0, -1) if heads % count == 0 and fits(count)] or [1]
+    count = min(counts, key=padded)  # of those with the least padding, the first
+    return count, padded(count)
+
+
+def _vmem_limit(interpret: bool) -> int | None:
+    return None if interpret else int(_VMEM_SHARE * pltpu.get_tpu_info().vmem_capacity_bytes)
+
+
+def scan(steps: Steps, state: State, chunk_size: int, blocks: Blocks, interpret: bool) -> tuple[Outputs, State]:
+    """The interpreter also takes sizes that a TPU does not. It runs those as they are, in chunks of `chunk_size`."""
+    heads, head_size, state_size = state.shape[2:]
+    if not supports(head_size, state_size):
+        return _scan_groups(steps, state, chunk_size, interpret)
+    count, padded = program_shape(heads, head_size, state_size, steps.x.dtype.itemsize, blocks, _vmem_limit(interpret))
+    parts, unchanged, zeros = heads // count, (0, 0), (0, padded - head_size)
+
+    def split(array: Array) -> Array:
+        return rearrange(array, "r t g (p h) ... -> r t (g p) h ...", p=parts)
+
+    steps = steps._replace(
+        x=jnp.pad(split(steps.x), (*[unchanged] * 4, zeros)),
+        dt=split(steps.dt),
+        log_decay=split(steps.log_decay),
+        b=jnp.repeat(steps.b, parts, axis=2),
+        c=jnp.repeat(steps.c, parts, axis=2),
+    )
+    initial = jnp.pad(rearrange(state, "r g (p h) d n -> r (g p) h d n", p=parts), (*[unchanged] * 3, zeros, unchanged))
+    y, final = _scan_groups(steps, initial, blocks.chunk, interpret)
+    y = rearrange(y[..., :head_size], "r t (g p) h d -> r t g (p h) d", p=parts)
+    return y, final[..., :head_size, :].reshape(state.shape)
+
+
+def _scan_groups(steps: Steps, state: State, size: int, interpret: bool) -> tuple[Outputs, State]:
     rows, time, groups, heads, head_size = steps.x.shape
-    size = chunk_size if interpret else LANES
     steps = steps.padded_to(size)
     decays = chunk_decays(steps, size)
     # Mosaic broadcasts along one axis at a time, so these two arrive as rows.
@@ -121,7 +184,7 @@ class _Walk:
             out_specs=out_specs,
             out_shape=jax.tree.map(lambda v: jax.ShapeDtypeStruct(v.shape, v.dtype), results),
             compiler_params=pltpu.CompilerParams(
-                dimension_semantics=("parallel", "parallel", "arbitrary"), vmem_limit_bytes=VMEM_BYTES
+                dimension_semantics=("parallel", "parallel", "arbitrary"), vmem_limit_bytes=_vmem_limit(self.interpret)
             ),
             interpret=self.interpret,  # the plain interpreter: the one that models a TPU cannot be rematerialised
             name=f"scan{kernel.__name__.removesuffix('_kernel')}",
