@@ -32,7 +32,7 @@ WHOLE_TIME: Layout = ((DATA,), (), TIME)  # [rows, time, heads or width, ...]: a
 SCAN: Layout = ((DATA,), (CONTEXT,), (TENSOR,))  # [rows, time, heads, groups or channels, ...]
 SCAN_STATE: Layout = ((DATA,), (TENSOR,))  # [rows, heads, ...]
 HISTORY: Layout = ((DATA,), (), (TENSOR,))  # [rows, taps, channels]
-EXPERTS: Layout = (EVERY_AXIS,)  # [experts, ...]
+FIRST_AXIS: Layout = (EVERY_AXIS,)  # [experts or vocabulary, ...]
 
 
 @dataclass(frozen=True)

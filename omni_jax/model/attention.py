@@ -7,6 +7,7 @@ from omni_jax.config import LanguageConfig
 from omni_jax.model.layers import Execution, Linear
 from omni_jax.ops.attention import attend
 from omni_jax.ops.attention.cached import KeyValues, attend_cached
+from omni_jax.ops.costs import attention_cost
 
 
 class Attention(nnx.Module):
@@ -25,7 +26,8 @@ class Attention(nnx.Module):
             project(x).reshape(*x.shape[:2], -1, self.head_size) for project in (self.q_proj, self.k_proj, self.v_proj)
         )
         if cache is None:
-            mixed = attend(query, key, value, segment_ids, causal=True, kernel=self.kernel)
+            with attention_cost(query, keys_seen=query.shape[1] / 2):
+                mixed = attend(query, key, value, segment_ids, causal=True, kernel=self.kernel)
         else:
             mixed, cache = attend_cached(query, key, value, segment_ids, cache, kernel=self.kernel)
         return self.o_proj(mixed.reshape(*x.shape[:2], -1)), cache

@@ -1,7 +1,6 @@
 """Nemotron-H: a stack of layers with one mixer each."""
 
 from collections.abc import Iterable
-from functools import partial
 from typing import Any
 
 import jax
@@ -11,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from omni_jax.config import ATTENTION, EXPERTS, MAMBA, LanguageConfig
 from omni_jax.model.attention import Attention
-from omni_jax.model.layers import Execution, Mlp, RMSNorm, gathered, parameter
+from omni_jax.model.layers import Execution, Mlp, RMSNorm, matrix, parameter
 from omni_jax.model.mamba import Mamba, MambaMemory
 from omni_jax.model.moe import Balance, MixtureOfExperts
 from omni_jax.ops.attention.cached import KeyValues
@@ -19,7 +18,7 @@ from omni_jax.ops.deadline import gradients_together
 from omni_jax.ops.gather import embed
 from omni_jax.ops.linear import linear
 from omni_jax.ops.logprobs import Predictions, target_logprobs
-from omni_jax.sharding import EVERY_AXIS, REPLICATED, shard
+from omni_jax.sharding import FIRST_AXIS, REPLICATED, shard
 
 type Memory = MambaMemory | KeyValues
 
@@ -73,19 +72,13 @@ def run_layers(
     return x, balances
 
 
-def _logits(
-    head: Float[Array, "vocabulary width"], hidden: Float[Array, "... width"], temperature: float = 1.0
-) -> Float[Array, "... vocabulary"]:
-    return linear(hidden, head, jnp.float32) / temperature
-
-
 class LanguageModel(nnx.Module):
     def __init__(self, config: LanguageConfig, execution: Execution) -> None:
         self.config, self.execution = config, execution
         self.embeddings = parameter(config.vocabulary, config.width, split=(-1, -2))
         self.layers = nnx.List([Layer(kind, config, execution) for kind in config.pattern])
         self.norm_f = RMSNorm(config.width, config.norm_eps)
-        self.lm_head = parameter(config.vocabulary, config.width, split=(-2, -1))
+        self.lm_head = matrix(config.vocabulary, config.width, split=(-2, -1))
 
     def embed(self, token_ids: Int[Array, "rows time"]) -> Float[Array, "rows time width"]:
         return embed(self.embeddings[...], token_ids).astype(self.execution.dtype)
@@ -109,8 +102,8 @@ class LanguageModel(nnx.Module):
 
     def logits(self, hidden: Float[Array, "rows width"]) -> Float[Array, "rows vocabulary"]:
         """For a few tokens it is cheaper to gather the result than the head."""
-        head = shard(self.lm_head[...].astype(hidden.dtype), (EVERY_AXIS,))
-        return shard(_logits(head, shard(hidden, REPLICATED)), REPLICATED)
+        head = shard(self.lm_head[...].astype(hidden.dtype), FIRST_AXIS)
+        return shard(linear(shard(hidden, REPLICATED), head, jnp.float32), REPLICATED)
 
     def predict(
         self,
@@ -118,8 +111,10 @@ class LanguageModel(nnx.Module):
         targets: Int[Array, "rows time"],
         mask: Bool[Array, "rows time"],
         temperature: float = 1.0,
+        summed: bool = False,
     ) -> Predictions:
-        # Each chunk reads and writes the whole head's gradient, so a larger vocabulary wants larger chunks.
+        # Each chunk reads and writes the head's gradient, so a larger vocabulary wants larger chunks.
         chunk_size = min(2048, max(64, self.config.vocabulary // 64))
-        head, logits_of = gathered(self.lm_head, hidden.dtype), partial(_logits, temperature=temperature)
-        return target_logprobs(logits_of, head, hidden, targets, mask, chunk_size=chunk_size)
+        return target_logprobs(
+            self.lm_head[...], hidden, targets, mask, chunk_size=chunk_size, temperature=temperature, summed=summed
+        )

@@ -47,6 +47,14 @@ def parameter(*shape: int, split: tuple[int, ...] = ()) -> nnx.Param:
     return nnx.Param(jax.ShapeDtypeStruct(shape, jnp.float32), split=split)
 
 
+class Matrix(nnx.Param):
+    """A weight that is only ever multiplied in the activations' dtype, so a step can cast it once."""
+
+
+def matrix(*shape: int, split: tuple[int, ...]) -> Matrix:
+    return Matrix(jax.ShapeDtypeStruct(shape, jnp.float32), split=split)
+
+
 def buffer(*shape: int) -> Buffer:
     return Buffer(jax.ShapeDtypeStruct(shape, jnp.float32), split=())
 
@@ -83,12 +91,9 @@ class Adapter(nnx.Module):
     def __init__(self, weight: nnx.Variable, rank: int, scale: float) -> None:
         *stack, outputs, inputs = weight.shape
         by_expert = tuple(dimension for dimension in weight.split if dimension == 0)
-        self.a = parameter(*stack, rank, inputs, split=(*by_expert, -1))
-        self.b = parameter(*stack, outputs, rank, split=(*by_expert, -2))
+        self.a = matrix(*stack, rank, inputs, split=(*by_expert, -1))
+        self.b = matrix(*stack, outputs, rank, split=(*by_expert, -2))
         self.scale = scale
-
-    def __call__(self, x: Array, multiply: Callable[[Array, nnx.Variable], Array]) -> Array:
-        return multiply(multiply(x, self.a) * self.scale, self.b)
 
 
 def _multiply(x: Float[Array, "... inputs"], weight: nnx.Variable) -> Float[Array, "... outputs"]:
@@ -99,7 +104,7 @@ class Linear(nnx.Module):
     """`kernel` is the unit window of a pointwise convolution, which checkpoints store as extra axes."""
 
     def __init__(self, inputs: int, outputs: int, *, bias: bool = False, kernel: tuple[int, ...] = ()) -> None:
-        self.weight = parameter(outputs, inputs, *kernel, split=(-1 - len(kernel), -2 - len(kernel)))
+        self.weight = matrix(outputs, inputs, *kernel, split=(-1 - len(kernel), -2 - len(kernel)))
         self.bias = parameter(outputs) if bias else nnx.data(None)
         self.adapter: Adapter | None = nnx.data(None)
         self.adaptable = not kernel
@@ -107,7 +112,7 @@ class Linear(nnx.Module):
     def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... outputs"]:
         y = _multiply(x, self.weight)
         if self.adapter is not None:
-            y += self.adapter(x, _multiply)
+            y += _multiply(_multiply(x, self.adapter.a) * self.adapter.scale, self.adapter.b)
         return checkpoint_name(y if self.bias is None else y + self.bias[...].astype(x.dtype), "projection")
 
 

@@ -9,11 +9,12 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
 from omni_jax.config import ExpertsConfig
-from omni_jax.model.layers import Adapter, Execution, Linear, Mlp, buffer, gathered, parameter, relu_squared
+from omni_jax.model.layers import Adapter, Execution, Linear, Mlp, buffer, matrix, parameter, relu_squared
 from omni_jax.ops.experts import routed_experts
 from omni_jax.ops.gather import document_sums
 from omni_jax.ops.grouped_matmul import grouped_matmul
-from omni_jax.ops.kernels import MatmulKernel
+from omni_jax.ops.linear import float32_linear
+from omni_jax.ops.low_rank import grouped_low_rank
 from omni_jax.ops.tokenwise import tokenwise
 
 
@@ -22,6 +23,7 @@ class Balance(NamedTuple):
 
     load: Int[Array, " experts"]
     auxiliary_loss: Float[Array, ""]  # summed over documents; each is 1 when even
+    rounds: Int[Array, ""] | int = 1  # that the busiest device took to apply its experts
 
 
 def _top(scores: Float[Array, "rows time experts"], count: int) -> Int[Array, "rows time count"]:
@@ -38,10 +40,8 @@ class Router(nnx.Module):
         self, x: Float[Array, "rows time width"], segment_ids: Int[Array, "rows time"]
     ) -> tuple[Int[Array, "rows time k"], Float[Array, "rows time k"], Balance]:
         config = self.config
-        logits = jnp.einsum(
-            "rtw,ew->rte", x.astype(jnp.float32), gathered(self.weight, jnp.float32), precision="highest"
-        )
-        scores = jax.nn.sigmoid(logits)
+        logits = tokenwise(lambda weight, x: float32_linear(x, weight), self.weight[...].astype(jnp.float32), x)
+        scores = jax.nn.sigmoid(checkpoint_name(logits, "routing"))
         # The bias steers the choice, never the gates. The choice is saved: recomputed, a near tie could flip.
         chosen = _top(scores + self.e_score_correction_bias[...], config.per_token)
         chosen = checkpoint_name(jnp.where(segment_ids[..., None] > 0, chosen, config.count), "routing")
@@ -65,8 +65,8 @@ class Router(nnx.Module):
 
 
 class GroupedLinear(nnx.Module):
-    def __init__(self, count: int, inputs: int, outputs: int, kernel: MatmulKernel) -> None:
-        self.weight = parameter(count, outputs, inputs, split=(0, -1, -2))
+    def __init__(self, count: int, inputs: int, outputs: int, kernel: str) -> None:
+        self.weight = matrix(count, outputs, inputs, split=(0, -1, -2))
         self.adapter: Adapter | None = nnx.data(None)
         self.kernel = kernel
 
@@ -74,13 +74,13 @@ class GroupedLinear(nnx.Module):
         self, rows: Float[Array, "rows inputs"], sizes: Int[Array, " experts"]
     ) -> Float[Array, "rows outputs"]:
         y = grouped_matmul(rows, self.weight[...], sizes, self.kernel)
-        if self.adapter is not None:  # too narrow for the accelerators' tiles
-            y += self.adapter(rows, lambda x, factor: grouped_matmul(x, factor[...], sizes, "xla"))
+        if (adapter := self.adapter) is not None:
+            y += grouped_low_rank(rows, adapter.a[...], adapter.b[...], sizes, adapter.scale, self.kernel)
         return y
 
 
 class Experts(nnx.Module):
-    def __init__(self, width: int, config: ExpertsConfig, kernel: MatmulKernel) -> None:
+    def __init__(self, width: int, config: ExpertsConfig, kernel: str) -> None:
         self.up_proj = GroupedLinear(config.count, width, config.width, kernel)
         self.down_proj = GroupedLinear(config.count, config.width, width, kernel)
 
@@ -88,7 +88,7 @@ class Experts(nnx.Module):
         self, rows: Float[Array, "rows width"], gates: Float[Array, "rows 1"], sizes: Int[Array, " experts"]
     ) -> Float[Array, "rows width"]:
         in_use = jnp.arange(len(rows))[:, None] < sizes.sum()
-        inner = checkpoint_name(jnp.where(in_use, self.up_proj(rows, sizes), 0), "projection")
+        inner = jnp.where(in_use, checkpoint_name(self.up_proj(rows, sizes), "projection"), 0)
         # Gating before the last product spares the backward pass from recomputing it.
         return self.down_proj((relu_squared(inner) * gates).astype(rows.dtype), sizes)
 
@@ -107,7 +107,8 @@ class MixtureOfExperts(nnx.Module):
     ) -> tuple[Float[Array, "rows time width"], Balance]:
         chosen, gates, balance = self.gate(x, segment_ids)
         if self.fc1_latent_proj is None or self.fc2_latent_proj is None:
-            routed = routed_experts(self.experts, x, chosen, gates)
+            routed, rounds = routed_experts(self.experts, x, chosen, gates)
         else:
-            routed = self.fc2_latent_proj(routed_experts(self.experts, self.fc1_latent_proj(x), chosen, gates))
-        return routed + self.shared_experts(x), balance
+            latent, rounds = routed_experts(self.experts, self.fc1_latent_proj(x), chosen, gates)
+            routed = self.fc2_latent_proj(latent)
+        return routed + self.shared_experts(x), balance._replace(rounds=rounds)

@@ -37,10 +37,12 @@ class MultiTokenPrediction(nnx.Module):
         # Checkpoints name this norm after the last layer.
         self.final_layernorm = nnx.Dict({str(len(self.layers) - 1): RMSNorm(config.width, config.norm_eps)})
 
-    def __call__(self, language: LanguageModel, hidden: Float[Array, "rows time width"], batch: Batch) -> Lookahead:
+    def __call__(
+        self, language: LanguageModel, hidden: Float[Array, "rows time width"], batch: Batch, summed: bool = False
+    ) -> Lookahead:
         """It shares the language model's embeddings and output head."""
         segment_ids, targets, mask = one_token_on(batch)
         x = self.eh_proj(jnp.concatenate([self.enorm(language.embed(batch.targets)), self.hnorm(hidden)], -1))
         x, balances = run_layers(self.layers, language.execution, x, segment_ids)
         (norm,) = self.final_layernorm.values()
-        return Lookahead(language.predict(norm(x), targets, mask).logprobs, balances)
+        return Lookahead(language.predict(norm(x), targets, mask, summed=summed).logprobs, balances)

@@ -82,9 +82,10 @@ class Omni(nnx.Module):
             x = _insert(x, self.hear(batch.sounds), batch.sounds.output_index)
         return x, batch
 
-    def __call__(self, batch: Batch, temperature: float = 1.0, *, mtp: bool = False) -> Forward:
+    def __call__(self, batch: Batch, temperature: float = 1.0, *, mtp: bool = False, summed: bool = False) -> Forward:
+        """With `summed`, each array of log-probabilities is only its sum, whose gradient costs less."""
         x, batch = self.embed(batch)
         hidden, balances = self.language(x, batch.segment_ids)
-        logprobs, wrong = self.language.predict(hidden, batch.targets, batch.loss_mask, temperature)
-        lookahead = self.mtp(self.language, hidden, batch) if mtp else None
+        logprobs, wrong = self.language.predict(hidden, batch.targets, batch.loss_mask, temperature, summed)
+        lookahead = self.mtp(self.language, hidden, batch, summed) if mtp else None
         return Forward(batch.targets, logprobs, wrong, balances, lookahead)

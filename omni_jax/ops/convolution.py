@@ -1,11 +1,12 @@
 """Mamba's depthwise causal convolution, over packed documents and context shards."""
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from omni_jax.ops.segments import document_numbers
 from omni_jax.sharding import SCAN, Axes, axis_size, dividing
@@ -58,11 +59,9 @@ def _convolve_shard(
             window = jnp.where((place == k)[..., None], history[:, k, None].astype(x.dtype), window)
         owners = jnp.where((place >= 0) & (place < reach), 1, owners)
 
-    y = jnp.zeros(x.shape, jnp.float32) if bias is None else bias.astype(jnp.float32)
-    taps = jax.lax.optimization_barrier(weight.T)  # so that each tap's weights lie together
-    for k in range(reach + 1):
-        visible = (owners[:, k : k + time] == readers) & (readers != 0)
-        y += jnp.where(visible[..., None], window[:, k : k + time], 0).astype(jnp.float32) * taps[k]
+    visible = jnp.stack([(owners[:, k : k + time] == readers) & (readers != 0) for k in range(reach + 1)])
+    taps = jax.lax.optimization_barrier(weight.T.astype(jnp.float32))  # so that each tap's weights lie together
+    y = _apply_taps(window, taps, jnp.zeros(len(weight)) if bias is None else bias.astype(jnp.float32), visible)
 
     # The shard that holds the last real token has all of the new history in its window. An empty row's is the first.
     end = jnp.max(real * jnp.arange(1, real.shape[1] + 1), axis=1, keepdims=True)
@@ -71,7 +70,41 @@ def _convolve_shard(
     last_document = jnp.maximum(documents.max(axis=1, keepdims=True), 1)
     kept = holds_end & (jnp.take_along_axis(owners, tail, axis=1) == last_document)
     new_history = jnp.where(kept[..., None], jnp.take_along_axis(window, tail[..., None], axis=1), 0)
-    return y.astype(x.dtype), jax.lax.psum(new_history, time_axes)
+    return y, jax.lax.psum(new_history, time_axes)
+
+
+def _seen(values: Float[Array, "rows time channels"], visible: Bool[Array, "rows time"]) -> Array:
+    return jnp.where(visible[..., None], values, 0).astype(jnp.float32)
+
+
+@jax.custom_vjp
+def _apply_taps(
+    window: Float[Array, "rows reach+time channels"],
+    taps: Float[Array, "taps channels"],
+    bias: Float[Array, " channels"],
+    visible: Bool[Array, "taps rows time"],
+) -> Float[Array, "rows time channels"]:
+    """Autodiff would write out a shifted copy of the window for each tap, and another of its gradient."""
+    time = visible.shape[2]
+    products = (_seen(window[:, k : k + time], visible[k]) * tap for k, tap in enumerate(taps))
+    return sum(products, bias).astype(window.dtype)
+
+
+def _apply_taps_backward(saved: Any, d_y: Float[Array, "rows time channels"]) -> tuple[Array, Array, Array, None]:
+    window, taps, _, visible = saved
+    reach, time, slots = len(taps) - 1, d_y.shape[1], window.shape[1]
+    d_y = jax.lax.optimization_barrier(d_y)  # or each tap would compute it again
+    d_taps = jnp.stack([(_seen(window[:, k : k + time], visible[k]) * d_y).sum((0, 1)) for k in range(reach + 1)])
+
+    # Through tap k, slot j of the window is read by token j - k.
+    d_padded = jnp.pad(d_y, ((0, 0), (reach, reach), (0, 0)))
+    visible = jnp.pad(visible, ((0, 0), (0, 0), (reach, reach)))
+    readers = [slice(reach - k, reach - k + slots) for k in range(reach + 1)]
+    d_window = sum(_seen(d_padded[:, at], visible[k, :, at]) * taps[k] for k, at in enumerate(readers))
+    return jnp.asarray(d_window, window.dtype), d_taps, d_y.sum((0, 1), jnp.float32), None
+
+
+_apply_taps.defvjp(lambda *inputs: (_apply_taps(*inputs), inputs), _apply_taps_backward)
 
 
 def _halo(tail: Float[Array, "rows last channels"], reach: int, time_axes: Axes) -> Float[Array, "rows reach channels"]:

@@ -6,12 +6,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from omni_jax.sharding import DATA, EVERY_AXIS, ROWS, TOKENS, WHOLE_TIME, Layout, dividing, shard
+from omni_jax.sharding import DATA, EVERY_AXIS, ROWS, TIME, TOKENS, WHOLE_TIME, Layout, dividing, shard
 
 
 def embed(table: Float[Array, "entries width"], ids: Int[Array, "rows time"]) -> Float[Array, "rows time width"]:
-    """Each device looks every token up in its own columns: the table and its gradient never move."""
-    columns = dividing(table.shape[1], EVERY_AXIS)
+    """Each device looks every token up in its own columns, so the table and its gradient need not move.
+
+    A pod's batch can have far more tokens than the table has entries. Then a device takes only its own rows' tokens,
+    and the table is gathered along `data`.
+    """
+    columns = dividing(table.shape[1], TIME if ids.size > len(table) else EVERY_AXIS)
     rows = () if DATA in columns else dividing(len(ids), (DATA,))
     layout: Layout = (rows, (), columns)
     look_up = jax.shard_map(

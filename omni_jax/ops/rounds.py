@@ -1,4 +1,8 @@
-"""A differentiable loop whose length depends on the data: static buffers, yet no wasted work and nothing dropped."""
+"""A differentiable sum whose length depends on the data: static buffers, yet nothing is dropped.
+
+There is nearly always one round. So the first stands outside the loop, where it fuses and is differentiated like any
+other code, and the loop adds to its results.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,53 +12,53 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
+from omni_jax.ops.costs import noting
 
-def _accumulate(term: Callable[[Array], Any], rounds: Array) -> Any:
-    shapes = jax.eval_shape(term, rounds)
-    total = jax.tree.map(lambda shape: jnp.zeros(shape.shape, jnp.float32), shapes)
-    total = jax.lax.fori_loop(0, rounds, lambda index, total: jax.tree.map(jnp.add, total, term(index)), total)
-    return jax.tree.map(lambda total, shape: total.astype(shape.dtype), total, shapes)
+type Term = Callable[[Array | int, list[Array]], Array]
+
+
+def _add_later_rounds[T](first: T, term: Callable[[Array], T], rounds: Array) -> T:
+    with noting(turns=0):
+        return jax.lax.fori_loop(1, rounds, lambda index, total: jax.tree.map(jnp.add, total, term(index)), first)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _sum(term: Callable[[Array, list[Array]], Any], rounds: Array, leaves: list[Array]) -> Any:
-    return _accumulate(lambda index: term(index, leaves), rounds)
+def _sum(term: Term, rounds: Array, operands: list[Array]) -> Array:
+    return _add_later_rounds(term(0, operands), lambda index: term(index, operands), rounds)
 
 
-def _sum_forward(term: Callable[[Array, list[Array]], Any], rounds: Any, leaves: list[Any]) -> tuple[Any, Any]:
-    values = [leaf.value for leaf in leaves]
-    moving = {place: leaf.value for place, leaf in enumerate(leaves) if leaf.perturbed}  # frozen weights are not
-    return _sum(term, rounds.value, values), (rounds.value, values, moving)
+def _linearised(term: Term, index: Array | int, operands: list[Array], moving: dict[int, Array]) -> tuple[Array, Any]:
+    return jax.vjp(lambda moving: term(index, [moving.get(at, fixed) for at, fixed in enumerate(operands)]), moving)
 
 
-def _sum_backward(term: Callable[[Array, list[Array]], Any], saved: Any, cotangent: Any) -> tuple[None, list[Any]]:
-    rounds, values, moving = saved
-    cotangent = jax.tree.map(
-        lambda leaf: (
-            jnp.zeros(leaf.shape, leaf.dtype) if isinstance(leaf, jax.custom_derivatives.SymbolicZero) else leaf
-        ),
-        cotangent,
-    )
+def _sum_forward(term: Term, rounds: Any, primals: list[Any]) -> tuple[Array, Any]:
+    operands = [primal.value for primal in primals]
+    moving = {at: primal.value for at, primal in enumerate(primals) if primal.perturbed}  # frozen weights are not
+    first, pull_back = _linearised(term, 0, operands, moving)
+    total = _add_later_rounds(first, lambda index: term(index, operands), rounds.value)
+    return total, (rounds.value, operands, moving, pull_back)
 
-    def gradients(index: Array) -> dict[int, Array]:
-        def of_moving(moving: dict[int, Array]) -> Any:
-            return term(index, [moving.get(place, value) for place, value in enumerate(values)])
 
-        return jax.vjp(of_moving, moving)[1](cotangent)[0]
+def _sum_backward(term: Term, saved: Any, d_total: Any) -> tuple[None, list[Array | None]]:
+    rounds, operands, moving, pull_back = saved
+    if isinstance(d_total, jax.custom_derivatives.SymbolicZero):
+        return None, [None] * len(operands)
 
-    total = _accumulate(gradients, rounds)
-    return None, [total.get(place) for place in range(len(values))]
+    def of_round(index: Array) -> tuple[dict[int, Array]]:
+        _, pull_back = _linearised(term, index, operands, moving)
+        return pull_back(d_total)
+
+    (gradients,) = _add_later_rounds(pull_back(d_total), of_round, rounds)
+    return None, [gradients.get(at) for at in range(len(operands))]
 
 
 _sum.defvjp(_sum_forward, _sum_backward, symbolic_zeros=True)
 
 
-def sum_over_rounds[T](term: Callable[..., T], rounds: Int[Array, ""] | int, *operands: Any) -> T:
-    """The sum of `term(index, *operands)` for index < rounds. `term` must not close over traced values.
+def sum_over_rounds(term: Callable[..., Array], rounds: Int[Array, ""], *operands: Any) -> Array:
+    """`term(0, *operands)`, plus the terms from 1 up to `rounds`. `term` must not close over traced values.
 
-    The backward pass runs each round again, so memory is that of one round.
+    The backward pass runs each later round again, so memory is that of one round.
     """
-    if isinstance(rounds, int) and rounds == 1:
-        return term(0, *operands)
     leaves, structure = jax.tree.flatten(operands)
-    return _sum(lambda index, leaves: term(index, *jax.tree.unflatten(structure, leaves)), jnp.asarray(rounds), leaves)
+    return _sum(lambda index, leaves: term(index, *jax.tree.unflatten(structure, leaves)), rounds, leaves)

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,8 @@ from jaxtyping import Array, Bool, Float
 
 from omni_jax.errors import UserError
 from omni_jax.model.state import Weights
+
+_LARGEST_BFLOAT16_BETA = 0.99  # rounding moves a bfloat16 number by up to 0.4%
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,8 @@ class Optimizer:
     beta1: float = 0.9
     beta2: float = 0.95
     eps: float = 1e-8
+    moments_dtype: Literal["float32", "bfloat16"] = "float32"
+    """How Adam's moments are stored. bfloat16 saves 4 bytes for each trained weight; the update stays float32."""
 
     def __post_init__(self) -> None:
         for name in ("warmup_share", "final_share", "beta1", "beta2"):
@@ -36,6 +40,11 @@ class Optimizer:
                 raise UserError(f"--optimizer.{name} is {getattr(self, name)}; it must lie between 0 and 1.")
         if not (self.clip_norm > 0 and self.eps > 0 and self.weight_decay >= 0):
             raise UserError("--optimizer.clip_norm and eps must be positive, and weight_decay must not be negative.")
+        if self.moments_dtype == "bfloat16" and max(self.beta1, self.beta2) > _LARGEST_BFLOAT16_BETA:
+            raise UserError(
+                f"--optimizer.moments_dtype bfloat16 needs betas of at most {_LARGEST_BFLOAT16_BETA}: "
+                "a slower decay is lost in rounding."
+            )
 
     def learning_rates(self, peak: float, steps: int) -> Float[np.ndarray, " steps"]:
         """The first is above zero, so no step is wasted."""
@@ -66,8 +75,12 @@ class Optimizer:
 
         def averaged(old: Any, beta: float, power: int) -> tuple[Any, Any]:
             kept, added = jnp.where(applied, beta, 1), 1 - beta
-            new = jax.tree.map(lambda old, gradient: kept * old + added * gradient**power, old, clipped)
-            return new, optax.tree.bias_correction(new, beta, jnp.maximum(count, 1))
+            new = jax.tree.map(
+                lambda old, gradient: kept * old.astype(jnp.float32) + added * gradient**power, old, clipped
+            )
+            return optax.tree.cast(new, self.moments_dtype), optax.tree.bias_correction(
+                new, beta, jnp.maximum(count, 1)
+            )
 
         (mu, mean), (nu, square) = averaged(moments.mu, self.beta1, 1), averaged(moments.nu, self.beta2, 2)
 
@@ -79,8 +92,8 @@ class Optimizer:
         return {path: updated(path, weight) for path, weight in weights.items()}, optax.ScaleByAdamState(count, mu, nu)
 
 
-def moment_shapes(weights: Weights) -> optax.ScaleByAdamState:
+def moment_shapes(weights: Weights, dtype: str = "float32") -> optax.ScaleByAdamState:
     """Moments lie where their weights do."""
-    shapes = {path: jax.ShapeDtypeStruct(w.shape, jnp.float32, sharding=w.sharding) for path, w in weights.items()}
+    shapes = {path: jax.ShapeDtypeStruct(w.shape, dtype, sharding=w.sharding) for path, w in weights.items()}
     everywhere = next(iter(shapes.values())).sharding.update(spec=jax.P())
     return optax.ScaleByAdamState(jax.ShapeDtypeStruct((), jnp.int32, sharding=everywhere), shapes, shapes)

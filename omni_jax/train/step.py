@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int
 
 from omni_jax.batch import Batch
 from omni_jax.errors import UserError
+from omni_jax.model.layers import Matrix
 from omni_jax.model.mtp import one_token_on
 from omni_jax.model.omni import Forward, Omni
 from omni_jax.model.state import Weights, variables, with_weights
@@ -58,6 +59,18 @@ def router_bias_path(layer: int, part: Part = "language") -> str:
     return f"{part}.layers.{layer}.mixer.gate.e_score_correction_bias"
 
 
+def _is_maximum(metric: str) -> bool:
+    return metric.endswith("_gap") or metric == "exchange_rounds"
+
+
+def _cast_matrices(model: Omni, weights: Weights) -> Weights:
+    """Once for all passes and micro-batches. A gradient comes in the same dtype, and takes its copy's place."""
+    kinds, dtype = variables(model), model.execution.dtype
+    return {
+        path: weight.astype(dtype) if isinstance(kinds[path], Matrix) else weight for path, weight in weights.items()
+    }
+
+
 def _micro_batches(batch: Batch, count: int) -> Batch:
     """With a new first axis. Each takes every `count`-th row, so no row changes device."""
 
@@ -95,10 +108,10 @@ class Step:
         mtp_targets = jnp.maximum(one_token_on(batch)[2].sum(), 1) if mtp else 1
 
         def objective(weights: Weights, batch: Batch) -> tuple[Array, tuple[Metrics, dict[str, Array]]]:
-            forward = with_weights(model, weights)(batch, self.temperature, mtp=mtp)
+            forward = with_weights(model, weights)(batch, self.temperature, mtp=mtp, summed=self.loss is cross_entropy)
             balances = {router_bias_path(layer): balance for layer, balance in forward.balances.items()}
             sums = self.loss(forward.logprobs, batch)
-            metrics = {name: total if name.endswith("_gap") else total / supervised for name, total in sums.items()}
+            metrics = {name: total if _is_maximum(name) else total / supervised for name, total in sums.items()}
             total = metrics["loss"]
             if ahead := forward.lookahead:
                 balances |= {router_bias_path(layer, "mtp"): balance for layer, balance in ahead.balances.items()}
@@ -107,25 +120,29 @@ class Step:
             if self.auxiliary_loss_weight and balances:
                 metrics["auxiliary_loss"] = sum(balance.auxiliary_loss for balance in balances.values()) / documents
                 total += self.auxiliary_loss_weight * metrics["auxiliary_loss"]
+            if balances:
+                metrics["exchange_rounds"] = jnp.stack([balance.rounds for balance in balances.values()]).max()
             return total, (metrics, {path: balance.load for path, balance in balances.items()})
 
-        differentiate = jax.jit(jax.grad(objective, has_aux=True))
+        cast = _cast_matrices(model, weights)
+
+        @jax.jit
+        def differentiate(cast: Weights, batch: Batch) -> tuple[Weights, Metrics, dict[str, Array]]:
+            gradients, (metrics, loads) = jax.grad(objective, has_aux=True)(cast, batch)
+            return optax.tree.cast(gradients, jnp.float32), metrics, loads
+
         if self.accumulation == 1:
-            gradients, (metrics, loads) = differentiate(weights, batch)
-            return gradients, metrics, loads
+            return differentiate(cast, batch)
 
-        def combine(path: jax.tree_util.KeyPath, total: Array, part: Array) -> Array:
-            return (
-                jnp.maximum(total, part) if jax.tree_util.keystr(path, simple=True).endswith("_gap") else total + part
-            )
-
-        def add(total: Any, batch: Batch) -> tuple[Any, None]:
-            return jax.tree.map_with_path(combine, total, differentiate(weights, batch)), None
+        def add(totals: Any, batch: Batch) -> tuple[Any, None]:
+            parts = differentiate(cast, batch)
+            gradients, metrics, loads = jax.tree.map(jnp.add, totals, parts)
+            maxima = {name: jnp.maximum(totals[1][name], parts[1][name]) for name in filter(_is_maximum, metrics)}
+            return (gradients, metrics | maxima, loads), None
 
         micro_batches = _micro_batches(batch, self.accumulation)
-        shapes = jax.eval_shape(differentiate, weights, jax.tree.map(lambda array: array[0], micro_batches))
-        (gradients, (metrics, loads)), _ = jax.lax.scan(add, jax.tree.map(jnp.zeros_like, shapes), micro_batches)
-        return gradients, metrics, loads
+        shapes = jax.eval_shape(differentiate, cast, jax.tree.map(lambda array: array[0], micro_batches))
+        return jax.lax.scan(add, jax.tree.map(jnp.zeros_like, shapes), micro_batches)[0]
 
     def __call__(
         self, state: TrainState, frozen: Omni, batch: Batch, learning_rate: Float[Array, ""]
@@ -143,6 +160,10 @@ class Step:
             path: bias + applied * self.router_bias_rate * jnp.sign(loads[path].mean() - loads[path])
             for path, bias in state.router_biases.items()
         }
+        if loads:
+            metrics["expert_load"] = jnp.stack(
+                [load.max() / jnp.maximum(load.mean(), 1e-9) for load in loads.values()]
+            ).max()
         return TrainState(weights, biases, moments), metrics | {"grad_norm": norm, "skipped": ~applied}, gradients
 
 

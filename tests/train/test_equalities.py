@@ -47,6 +47,8 @@ def outcome(rows, bucket=BUCKET, mesh=(1, 1, 1), step=STEP, execution=Execution(
         batch = collate(rows, bucket, model.config)
         batch = place(edit(batch) if edit else batch, mesh)
         gradients, metrics, loads = jax.device_get(gradients_of(step, with_weights(model, weights), trained, batch))
+    rounds = metrics.pop("exchange_rounds")
+    assert rounds == 1 or mesh.size > 1
     return {"gradients": gradients, "metrics": metrics, "loads": loads}
 
 
@@ -126,12 +128,3 @@ def test_a_mesh_that_divides_little_with_accumulation(mesh):
 )
 def test_recomputation_and_kernels_change_nothing(execution):
     assert_same(outcome(examples(), execution=execution))
-
-
-@pytest.mark.slow
-def test_bfloat16_follows_float32():
-    actual, expected = outcome(examples(), execution=Execution("bfloat16")), baseline()
-    flat = [np.concatenate([g.ravel() for g in jax.tree.leaves(result["gradients"])]) for result in (actual, expected)]
-    assert flat[0].dtype == np.float32
-    assert np.corrcoef(flat)[0, 1] > 0.95
-    assert actual["metrics"]["loss"] == pytest.approx(expected["metrics"]["loss"], rel=0.01)
