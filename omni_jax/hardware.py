@@ -16,39 +16,52 @@ from omni_jax.errors import UserError
 from omni_jax.sharding import AXES, MeshShape
 
 GIB = 2**30
-USABLE_SHARE = 0.95  # of a device's memory; the rest goes to the driver and the collectives' library
+GPUS_A_NODE = 8
 
 
 class Chip(NamedTuple):
     kind: str  # as JAX names it
     memory_bytes: int
     peak_flops: float  # dense bfloat16
+    float32_flops: float
+    memory_rate: float  # bytes a second
+    link_rate: float  # bytes a second that a GPU sends within its node, or a TPU along one axis
     compute_capability: tuple[int, int] | None = None  # of a GPU
     cores: int = 1  # a GPU's multiprocessors, or the TensorCores of one TPU device
     shared_memory_bytes: int = 0  # a GPU's, for one block
 
 
+def _tpu(kind: str, memory_bytes: int, peak_flops: float, memory_rate: float, link_rate: float, cores: int = 1) -> Chip:
+    float32_flops = peak_flops / 6  # a float32 product takes six passes in bfloat16
+    return Chip(kind, memory_bytes, peak_flops, float32_flops, memory_rate, link_rate, cores=cores)
+
+
+# The makers' peak figures.
 CHIPS = {
-    "h100": Chip("NVIDIA H100 80GB HBM3", 84_942_979_072, 989e12, (9, 0), 132, 232_448),
-    "h200": Chip("NVIDIA H200", 139 * GIB, 989e12, (9, 0), 132, 232_448),
-    "b200": Chip("NVIDIA B200", 178 * GIB, 2250e12, (10, 0), 148, 232_448),
-    "a100_40gb": Chip("NVIDIA A100-SXM4-40GB", 39 * GIB, 312e12, (8, 0), 108, 166_912),
-    "a100": Chip("NVIDIA A100-SXM4-80GB", 79 * GIB, 312e12, (8, 0), 108, 166_912),
-    "l4": Chip("NVIDIA L4", 22 * GIB, 121e12, (8, 9), 58, 101_376),
-    "t4": Chip("Tesla T4", 14 * GIB + GIB // 2, 8.1e12, (7, 5), 40, 65_536),  # it multiplies bfloat16 in float32
-    "v4": Chip("TPU v4", 32 * GIB, 275e12, cores=2),
-    "v5e": Chip("TPU v5 lite", 16 * 10**9, 197e12),
-    "v5p": Chip("TPU v5", 95 * GIB, 459e12, cores=2),
-    "v6e": Chip("TPU v6 lite", 32 * 10**9, 918e12),
-    "tpu7x": Chip("TPU7x", 95 * GIB, 1153e12),  # each of a chip's two cores is a device
+    "h100": Chip("NVIDIA H100 80GB HBM3", 84_942_979_072, 989e12, 67e12, 3.35e12, 450e9, (9, 0), 132, 232_448),
+    "h200": Chip("NVIDIA H200", 139 * GIB, 989e12, 67e12, 4.8e12, 450e9, (9, 0), 132, 232_448),
+    "b200": Chip("NVIDIA B200", 178 * GIB, 2250e12, 75e12, 7.7e12, 900e9, (10, 0), 148, 232_448),
+    "a100": Chip("NVIDIA A100-SXM4-80GB", 79 * GIB, 312e12, 19.5e12, 2.04e12, 300e9, (8, 0), 108, 166_912),
+    "a100_40gb": Chip("NVIDIA A100-SXM4-40GB", 39 * GIB, 312e12, 19.5e12, 1.555e12, 300e9, (8, 0), 108, 166_912),
+    "l4": Chip("NVIDIA L4", 22 * GIB, 121e12, 30e12, 0.3e12, 32e9, (8, 9), 58, 101_376),
+    # A T4 multiplies bfloat16 in float32.
+    "t4": Chip("Tesla T4", 29 * GIB // 2, 8.1e12, 8.1e12, 0.32e12, 16e9, (7, 5), 40, 65_536),
+    "v4": _tpu("TPU v4", 32 * GIB, 275e12, 1.2e12, 90e9, cores=2),
+    "v5e": _tpu("TPU v5 lite", 16 * 10**9, 197e12, 0.82e12, 90e9),
+    "v5p": _tpu("TPU v5", 95 * GIB, 459e12, 2.765e12, 180e9, cores=2),
+    "v6e": _tpu("TPU v6 lite", 32 * 10**9, 918e12, 1.64e12, 180e9),
+    "tpu7x": _tpu("TPU7x", 95 * GIB, 1153e12, 3.7e12, 90e9),  # each of a chip's two cores is a device
 }
-_GPUS_A_HOST = 8
+
+
+def chip_of(device_kind: str) -> Chip | None:
+    return next((chip for chip in CHIPS.values() if chip.kind == device_kind), None)
 
 
 def peak_flops(mesh: Mesh) -> float | None:
     """Of all the mesh's devices, if their chip is known."""
-    kind = mesh.devices.flat[0].device_kind
-    return next((chip.peak_flops * mesh.size for chip in CHIPS.values() if chip.kind == kind), None)
+    chip = chip_of(mesh.devices.flat[0].device_kind)
+    return chip.peak_flops * mesh.size if chip else None
 
 
 @dataclass(frozen=True)
@@ -88,7 +101,7 @@ def _absent_gpus(hardware: Hardware) -> list[jax.Device]:
             major: {major} minor: {minor} {"feature_extension: ACCELERATED_FEATURES" if major >= 9 else ""}
         }}
     }} platform_name: "CUDA" device_description_str: "{chip.kind}" """
-    topology = f"{-(-hardware.devices // _GPUS_A_HOST)}x1x{min(hardware.devices, _GPUS_A_HOST)}"
+    topology = f"{-(-hardware.devices // GPUS_A_NODE)}x1x{min(hardware.devices, GPUS_A_NODE)}"
     try:
         described = topologies.get_topology_desc(platform="cuda", target_config=description, topology=topology)
     except (RuntimeError, NotImplementedError) as error:

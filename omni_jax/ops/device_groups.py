@@ -14,9 +14,9 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, Shaped
 
+from omni_jax.hardware import GPUS_A_NODE
 from omni_jax.sharding import Axes, axis_size
 
-_GPUS_A_NODE = 8
 _BETWEEN_NODES = 6  # how much slower a GPU's network card is than its NVLink
 
 
@@ -31,7 +31,7 @@ class DeviceGroups:
     def cheapest(cls, axes: Axes, token_values: int, weight_values: int) -> Self:
         """The groups that move least, given the size of one device's tokens and of the whole weight."""
         devices, device = axis_size(axes), jax.sharding.get_abstract_mesh().abstract_device
-        weights_cross_nodes = device is not None and device.platform == "gpu" and devices > _GPUS_A_NODE
+        weights_cross_nodes = device is not None and device.platform == "gpu" and devices > GPUS_A_NODE
 
         def traffic(size: int) -> int:
             weights = weight_values // size - weight_values // devices

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Iterable
 
-from omni_jax.batch import PATCHES_PER_TOKEN
+from omni_jax.batch import FRAMES_PER_TOKEN, PATCHES_PER_TOKEN, Bucket
 from omni_jax.config import ATTENTION
 from omni_jax.inputs.example import Clip, Example
 from omni_jax.model.omni import Omni
@@ -19,6 +19,7 @@ class FlopCounter:
         self._a_token = dict.fromkeys(
             ("language", "head", "vision", "vision_projector", "audio", "audio_projector"), 0.0
         )
+        self.recomputed_a_token = 0.0  # by running the language model's layers forwards again
         for path, variable in variables(model).items():
             if not variable.split or path.endswith(("embeddings", "pos_embed")) or path.startswith("mtp."):
                 continue
@@ -26,19 +27,36 @@ class FlopCounter:
             share = experts.per_token / experts.count if experts and ".experts." in path else 1
             products = self._passes.get(part, 2) + (path in trainable)
             self._a_token[part] += 2 * products * share * math.prod(variable.shape)
+            self.recomputed_a_token += 2 * share * math.prod(variable.shape) * (part == "language")
+
+    def _text(self, tokens: int, supervised: int) -> float:
+        language, cost = self._config.language, self._a_token
+        a_causal_pair = 6 * language.pattern.count(ATTENTION) * language.query_heads * language.head_size
+        return tokens * (cost["language"] + tokens * a_causal_pair) + supervised * cost["head"]
+
+    def _sound(self, tokens: int) -> float:
+        return tokens * (self._a_token["audio"] + self._a_token["audio_projector"])
+
+    def _pictures(self, patches: int, patches_seen: int) -> float:
+        if not (vision := self._config.vision):
+            return 0
+        a_pair = 4 * (2 * self._passes["vision"] - 1) * vision.depth * vision.width
+        a_patch = self._a_token["vision"] + self._a_token["vision_projector"] / PATCHES_PER_TOKEN
+        return patches * (a_patch + patches_seen * a_pair)
 
     def __call__(self, examples: Iterable[Example]) -> float:
-        language, vision, cost = self._config.language, self._config.vision, self._a_token
-        a_causal_pair = 6 * language.pattern.count(ATTENTION) * language.query_heads * language.head_size
         total = 0.0
         for example in examples:
-            total += len(example) * (cost["language"] + len(example) * a_causal_pair)
-            total += int(example.loss_mask.sum()) * cost["head"]
+            total += self._text(len(example), int(example.loss_mask.sum()))
             for span in example.spans:
-                if isinstance(span.item, Clip):
-                    total += span.tokens * (cost["audio"] + cost["audio_projector"])
-                elif vision:
-                    patches = span.tokens * PATCHES_PER_TOKEN
-                    a_pair = 4 * (2 * self._passes["vision"] - 1) * vision.depth * vision.width
-                    total += patches * (cost["vision"] + patches * a_pair) + span.tokens * cost["vision_projector"]
+                patches = span.tokens * PATCHES_PER_TOKEN
+                total += self._sound(span.tokens) if isinstance(span.item, Clip) else self._pictures(patches, patches)
         return total
+
+    def of_full_row(self, bucket: Bucket) -> float:
+        """One document, supervised throughout, with the largest pictures."""
+        longest = self._config.vision.longest_item if self._config.vision else 0
+        pictures = self._pictures(bucket.patches, min(bucket.patches, longest))
+        return (
+            self._text(bucket.tokens, bucket.tokens) + pictures + self._sound(bucket.audio_frames // FRAMES_PER_TOKEN)
+        )

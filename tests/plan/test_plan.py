@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from collections import Counter
 
 import jax
 import numpy as np
@@ -15,6 +16,7 @@ from omni_jax.errors import UserError
 from omni_jax.hardware import GIB
 from omni_jax.ops.kernels import Kernels
 from omni_jax.plan.collectives import collectives
+from omni_jax.plan.program import read_program
 from tests.support import CHATS, CHECKPOINT, RELEASED, on_mesh
 
 
@@ -39,7 +41,9 @@ def test_collectives_are_counted_by_axis_and_loop_length():
     with on_mesh(1, 2, 4):
         sharded = jax.shard_map(program, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
         hlo = jax.jit(sharded).lower(np.ones(1000, np.float32)).compile().as_text()
-    found = {(one.kind, one.axes): one.bytes_sent for one in collectives(hlo, {"data": 1, "tensor": 2, "context": 4})}
+    found = Counter()
+    for one in collectives(read_program(hlo), {"data": 1, "tensor": 2, "context": 4}):
+        found[one.kind, one.axes] += one.bytes_sent
     assert found == {("all-reduce", ("context",)): 5 * 2 * 3 / 4 * 4000, ("all-gather", ("tensor",)): 4000}
 
 
@@ -97,7 +101,7 @@ def test_the_65536_token_program_moves_little_and_holds_no_dense_array(few_layer
     assert step.trainer.frozen.execution.kernels == Kernels("pallas_gpu", "mosaic_gpu", "mosaic_gpu")
     assert step.buckets[-1].tokens == 65536 <= step.buckets[-1].patches // 2
     compiled = step.program.compile()
-    hlo, moves = compiled.as_text(), collectives(compiled.as_text(), step.mesh)
+    hlo, moves = compiled.as_text(), list(collectives(read_program(compiled.as_text()), step.mesh))
 
     forward = [
         one for one in moves if "Mamba" in one.scope and "transpose" not in one.scope and "weights" not in one.scope

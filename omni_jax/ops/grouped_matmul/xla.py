@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from omni_jax.ops.costs import noting
 from omni_jax.ops.grouped_matmul.tiles import row_tiles
 from omni_jax.ops.linear import linear
 
@@ -35,6 +36,7 @@ def _for_tiles(visit: Visit, result: Array, group_sizes: Array, rows: int, matri
     sizes = _tile_sizes(rows, len(group_sizes), matrix_size)
     tiles = row_tiles(group_sizes, rows, sizes[-1])
     filled, count = tiles.stop - tiles.start, len(tiles.start)
+    average = rows / len(group_sizes)
 
     def step(size: int, turns: Int[Array, "turns tiles"], turn: Array, result: Array) -> Array:
         group, start, stop = (
@@ -48,7 +50,11 @@ def _for_tiles(visit: Visit, result: Array, group_sizes: Array, rows: int, matri
         together = 2 if size <= _PAIRED else 1
         fits = (filled > smaller) & (filled <= size)
         turns = jnp.flatnonzero(fits, size=count + -count % together, fill_value=count).reshape(-1, together)
-        result = jax.lax.fori_loop(0, -(-fits.sum() // together), partial(step, size, turns), result)
+        at_even_routing = (
+            len(group_sizes) * math.ceil(average / size) if smaller < min(average, sizes[-1]) <= size else 0
+        )
+        with noting(turns=math.ceil(at_even_routing / together)):
+            result = jax.lax.fori_loop(0, -(-fits.sum() // together), partial(step, size, turns), result)
     return result
 
 
