@@ -16,6 +16,7 @@ from omni_jax.data.plans import Planner
 from omni_jax.errors import UserError, require_positive
 from omni_jax.inputs.processor import Processor
 from omni_jax.model.state import with_weights
+from omni_jax.ops.workload import Workload
 from omni_jax.rl.grpo import Grpo
 from omni_jax.rl.rewards import load_reward
 from omni_jax.rl.rollouts import Rollouts
@@ -24,6 +25,7 @@ from omni_jax.train.checkpoints import Progress
 from omni_jax.train.loop import Figures, Work
 from omni_jax.train.step import Step
 from omni_jax.train.trainer import Trainer
+from omni_jax.weights.source import Source
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +54,10 @@ class RlSettings(SamplingSettings, TrainSettings):
             raise UserError(f"--grpo.group_size {self.grpo.group_size} does not divide --batch_size {self.batch_size}.")
         if required(self.max_new_tokens, "max_new_tokens") >= required(self.seq_len, "seq_len"):
             raise UserError(f"--max_new_tokens {self.max_new_tokens} leaves a prompt none of --seq_len {self.seq_len}.")
+
+    def workload(self, source: Source) -> Workload:
+        slots = min(self.slots, self.batch_size)
+        return dataclasses.replace(super().workload(source), slots=slots, prefill_chunk=self.prefill_chunk)
 
     def step(self) -> Step:
         return dataclasses.replace(
@@ -104,7 +110,7 @@ def reinforce(settings: RlSettings) -> list[Figures]:
                     prompts, planner.dataset, progress.step, rows, settings.limits(session.config).tokens
                 )
 
-        evaluator = (lambda _: started[0].evaluate(held_out)) if held_out else None
+        evaluator = (lambda *_: started[0].evaluate(held_out)) if held_out else None
         identity = {
             "--grpo.group_size": settings.grpo.group_size,
             "--grpo.shuffle_rewards": settings.grpo.shuffle_rewards,

@@ -7,26 +7,31 @@ import math
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import jax
+from etils import epath
 
 from omni_jax.api.datasets import DataSettings, read_dataset
 from omni_jax.api.session import ModelSettings, Session, open_session, required
 from omni_jax.batch import Bucket
+from omni_jax.data.collate import placed_batch_shapes
 from omni_jax.data.dataset import Dataset
 from omni_jax.data.loader import Loader
-from omni_jax.data.plans import Planner
+from omni_jax.data.plans import Planner, Position
 from omni_jax.errors import UserError, require_positive
 from omni_jax.inputs.processor import Processor
 from omni_jax.model.layers import Recompute
+from omni_jax.ops.workload import Workload
 from omni_jax.sharding import filled_rows
 from omni_jax.train.checkpoints import Checkpoints, Progress, run_to_resume
+from omni_jax.train.compiler import Compiler
 from omni_jax.train.loop import Cadence, Figures, Work, fit
 from omni_jax.train.metrics import Reporter, read_metrics
 from omni_jax.train.optimizer import Optimizer
 from omni_jax.train.scoring import evaluate
-from omni_jax.train.step import Part, Step
+from omni_jax.train.step import Part, Step, score_step
 from omni_jax.train.trainer import Trainer
 from omni_jax.weights.lora import Lora
 from omni_jax.weights.run import RunRecord
@@ -96,6 +101,13 @@ class TrainSettings(DataSettings, ModelSettings):
             return str(absolute_path(self.output) / "xla")
         return super().default_compile_cache()
 
+    def run_folder(self) -> epath.Path | None:
+        return absolute_path(self.output) if self.output else None
+
+    def workload(self, source: Source) -> Workload:
+        rows, tokens = self.batch_size // self.accumulation, self.limits(source.config).tokens
+        return Workload(rows, tokens, gradients=True, adapter_rank=self.adapters(source).rank)
+
     def step(self) -> Step:
         return Step(
             self.optimizer,
@@ -145,10 +157,14 @@ def run_training(
     step: Step,
     planner: Planner,
     feed: Callable[[Trainer, Progress], AbstractContextManager[Iterator[Work]]],
-    evaluator: Callable[[Trainer], Figures] | None,
+    evaluator: Callable[[Trainer, Compiler], Figures] | None,
     identity: dict[str, Any] | None = None,
+    compile_ahead: Callable[[Compiler, Trainer, Position, int], None] | None = None,
 ) -> list[Figures]:
-    """Start or resume the run in `settings.output`. `identity` adds to what a resume must leave unchanged."""
+    """Start or resume the run in `settings.output`. `identity` adds to what a resume must leave unchanged.
+
+    `compile_ahead` is called before any weight is read, with the data's position and the number of steps left.
+    """
     source, folder = session.source, absolute_path(required(settings.output, "output"))
     if source.run and source.run.folder == folder:
         raise UserError(f"--model and --output are both {folder}. To resume it, give --model {source.base}.")
@@ -170,27 +186,24 @@ def run_training(
     if empty := filled_rows(settings.batch_size, session.mesh, settings.accumulation) - settings.batch_size:
         log.warning("Each step gets %d empty rows: --batch_size is no multiple of --mesh.data x --accumulation.", empty)
     peak = (1e-4 if lora.rank else 1e-5) if settings.learning_rate is None else settings.learning_rate
-    trainer = trainer.loaded(source, settings.seed, resume)
-    cadence = Cadence(
-        settings.checkpoint_every,
-        settings.eval_every,
-        evaluate=(lambda: evaluator(trainer)) if evaluator else None,
-        profile_folder=str(folder / "tensorboard") if settings.profile else None,
-    )
-    with (
-        feed(trainer, progress) as work,
-        Checkpoints(folder, record, trainer, settings.keep_checkpoints) as checkpoints,
-        Reporter(folder, progress.step + 1, steps) as reporter,
-    ):
-        fit(
-            trainer,
-            work,
-            settings.optimizer.learning_rates(peak, steps).tolist(),
-            progress,
-            cadence,
-            checkpoints,
-            reporter,
+    with Compiler(session.mesh.devices.flat[0].platform, session.active) as compiler:
+        if compile_ahead:
+            compile_ahead(compiler, trainer, progress.position, steps - progress.step)
+        trainer = trainer.loaded(source, settings.seed, resume)
+        learning_rates = settings.optimizer.learning_rates(peak, steps).tolist()
+        cadence = Cadence(
+            settings.checkpoint_every,
+            settings.eval_every,
+            evaluate=(lambda: evaluator(trainer, compiler)) if evaluator else None,
+            profile_folder=str(folder / "tensorboard") if settings.profile else None,
         )
+        with (
+            feed(trainer, progress) as work,
+            Checkpoints(folder, record, trainer, settings.keep_checkpoints) as checkpoints,
+            Reporter(folder, progress.step + 1, steps) as reporter,
+        ):
+            compiler.clear_devices()
+            fit(trainer, work, learning_rates, progress, cadence, checkpoints, reporter, compiler)
     return reporter.history
 
 
@@ -203,11 +216,35 @@ def fine_tune(settings: TrainSettings) -> list[Figures]:
             settings, batch_size=settings.batch_size // settings.accumulation, accumulation=1
         )
         held_out = settings.eval_data and one_part.planner(settings.dataset(session.processor, settings.eval_data))
+        held_out_buckets = held_out.buckets_ahead(Position()) if held_out else []
+
+        def compile_ahead(compiler: Compiler, trainer: Trainer, start: Position, steps: int) -> None:
+            rows = filled_rows(settings.batch_size, session.mesh, settings.accumulation)
+            for bucket in planner.buckets_ahead(start, steps):
+                batch = placed_batch_shapes(session.config, rows, bucket, session.mesh)
+                compiler.start(bucket, partial(trainer.trace, batch))
+            rows = filled_rows(one_part.batch_size, session.mesh)
+            for bucket in held_out_buckets:
+                batch = placed_batch_shapes(session.config, rows, bucket, session.mesh)
+                compiler.start(("evaluation", bucket), partial(score_step.trace, trainer.model, batch))
 
         @contextmanager
         def feed(_: Trainer, progress: Progress) -> Iterator[Iterator[Work]]:
             with Loader(planner, session.config, session.mesh, progress.position, settings.accumulation) as loader:
                 yield map(Work, loader)
 
-        evaluator = (lambda trainer: evaluate(trainer.model, held_out)) if held_out else None
-        return run_training(settings, session, settings.step(), planner, feed, evaluator)
+        def evaluator(trainer: Trainer, compiler: Compiler) -> Figures:
+            assert held_out
+            for bucket in held_out_buckets:
+                compiler.wait_for(("evaluation", bucket))
+            return evaluate(trainer.model, held_out)
+
+        return run_training(
+            settings,
+            session,
+            settings.step(),
+            planner,
+            feed,
+            evaluator if held_out else None,
+            compile_ahead=compile_ahead,
+        )

@@ -74,6 +74,12 @@ def batch_shapes(config: OmniConfig, rows: int, bucket: Bucket) -> Batch:
     return Batch(array(time), array(time), array(time), array(time, dtype=np.bool_), patches, sounds)
 
 
+def placed_batch_shapes(config: OmniConfig, rows: int, bucket: Bucket, mesh: Mesh) -> Batch:
+    """With the shardings that `place` gives."""
+    shapes = batch_shapes(config, rows, bucket)
+    return jax.tree.map(lambda like, sharding: like.update(sharding=sharding), shapes, batch_shardings(shapes, mesh))
+
+
 def collate(
     rows: Sequence[Sequence[Example]], bucket: Bucket, config: OmniConfig, *, dropped: Collection[Seat] = ()
 ) -> Batch:

@@ -5,9 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import grain
-import jax
 import numpy as np
-from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
 from omni_jax.batch import Batch
@@ -16,11 +14,11 @@ from omni_jax.data.collate import collate, place
 from omni_jax.data.lazy import BrokenMedia, Seat
 from omni_jax.data.plans import Planner, Position, StepPlan
 from omni_jax.errors import UserError
+from omni_jax.hosts import gather_news
 from omni_jax.inputs.example import Example
 from omni_jax.sharding import filled_rows
 
 _STEPS_AHEAD = 2
-_MESSAGE_BYTES = 1024  # of a message sent to the other hosts
 
 type Rows = tuple[tuple[Example, ...], ...]
 
@@ -140,13 +138,5 @@ def _seats(plan: StepPlan) -> list[tuple[Seat, int]]:
 
 
 def _on_any_host(attempt: _Attempt) -> Mapping[Seat, str]:
-    """Every host's failures. Collectives must keep one order, so this runs in the thread that runs the step."""
-    if jax.process_count() == 1:
-        return attempt.failures
-    if not multihost_utils.process_allgather(np.array(bool(attempt.failures))).any():
-        return {}
-    seats = [seat for seat, _ in _seats(attempt.plan)]
-    own = np.array([attempt.failures.get(seat, "").encode() for seat in seats], f"S{_MESSAGE_BYTES}")
-    gathered = multihost_utils.process_allgather(own.view(np.uint8)).view(own.dtype)
-    messages = (max(by_host).decode(errors="ignore") for by_host in gathered.T)
-    return {seat: message for seat, message in zip(seats, messages, strict=True) if message}
+    by_host = gather_news(list(attempt.failures.items()))
+    return {(row, at): message for failures in by_host for (row, at), message in failures}

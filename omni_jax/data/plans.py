@@ -95,6 +95,17 @@ class Planner:
             bucket = next(bucket for bucket in self.buckets if covers(bucket, needed))
             yield StepPlan(tuple(tuple(entry.example for entry in row.entries) for row in rows), bucket, following)
 
+    def buckets_ahead(self, start: Position, steps: int | None = None) -> list[Bucket]:
+        """Those that so many steps may use, the first needed first. What lies too far off to plan may use any."""
+        needed: dict[Bucket, None] = {}
+        examples = 0
+        for number, plan in enumerate(itertools.islice(self.plans(start), steps)):
+            if len(needed) == len(self.buckets) or number == _SAMPLE_STEPS or examples >= _SAMPLE_EXAMPLES:
+                return list(needed | dict.fromkeys(self.buckets))
+            needed[plan.bucket] = None
+            examples += sum(map(len, plan.rows))
+        return list(needed)
+
     def _steps(self, start: Position) -> Iterator[tuple[list[Row], Position]]:
         while self._seed is not None or start.epoch == 0:
             for step in itertools.batched(self._rest_of_epoch(start), self.rows):

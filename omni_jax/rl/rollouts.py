@@ -82,7 +82,8 @@ class Rollouts:
             batch = self._batch(rows + [[]] * (rows_a_step - len(rows)), bucket)
             examples = tuple((row[0].example,) for row in rows)
             figures = {"reward": rewards.mean(), "reply_tokens": np.mean([len(done.token_ids) for done in completions])}
-            yield Work(replace(loaded, examples=examples, batch=batch, real_tokens=sum(lengths)), figures)
+            sampled = replace(loaded, examples=examples, batch=batch, real_tokens=sum(lengths))
+            yield Work(sampled, figures, on_policy=True)
 
     def _batch(self, rows: list[list[Trajectory]], bucket: Bucket) -> Batch:
         batch = make_batch(rows, self.trainer.frozen.config, bucket)

@@ -15,7 +15,7 @@ from omni_jax.model.omni import Omni
 from omni_jax.model.state import Weights, weights_of, with_weights
 from omni_jax.sharding import on_cpu
 from omni_jax.train.optimizer import moment_shapes
-from omni_jax.train.step import Part, Step, TrainState, train_step, trainable_paths
+from omni_jax.train.step import Metrics, Part, Step, TrainState, train_step, trainable_paths
 from omni_jax.weights.run import SavedRun
 from omni_jax.weights.source import Source
 
@@ -24,6 +24,11 @@ def _zeros[T](shapes: T) -> T:
     """As one program: array by array, each shape would compile its own."""
     places = jax.tree.map(lambda like: like.sharding, shapes)
     return jax.jit(lambda: jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), shapes), out_shardings=places)()
+
+
+def read_figures(metrics: Metrics) -> dict[str, float]:
+    """It waits for the step that gives them."""
+    return {name: value.item() for name, value in jax.device_get(metrics).items()}
 
 
 @dataclass
@@ -43,15 +48,16 @@ class Trainer:
         targets = source.targets(model, mesh, float32={*trainable, *biases})
         weights, router_biases = ({path: targets[path] for path in paths} for paths in (trainable, biases))
         frozen = with_weights(model, targets | dict.fromkeys(weights | router_biases))
-        return cls(step, TrainState(weights, router_biases, moment_shapes(weights)), frozen)
+        # On the CPU, XLA maps fresh memory each step, and faulting in the gradients' share would take a tenth of it.
+        scratch = weights if on_cpu() else None
+        return cls(step, TrainState(weights, router_biases, moment_shapes(weights)), frozen, scratch)
 
     def loaded(self, source: Source, seed: int, resume: SavedRun | None = None) -> Self:
         weights = resume.read_weights(weights_of(self.model)) if resume else {}
         weights |= source.read({path: w for path, w in weights_of(self.model).items() if path not in weights}, seed)
         # On the CPU a loaded array is NumPy's memory, and the first step would copy them all at once.
         trained, biases = ({path: weights.pop(path).copy() for path in paths} for paths in self.state[:2])
-        # There XLA also maps fresh memory for each step, and faulting in the gradients' share would take a tenth of it.
-        scratch, moments = _zeros((self.state.moments.mu if on_cpu() else None, None if resume else self.state.moments))
+        scratch, moments = _zeros((self._scratch, None if resume else self.state.moments))
         if resume:
             moments = optax.ScaleByAdamState(**resume.load(moments=self.state.moments._asdict())["moments"])
         state = TrainState(trained, biases, moments)
@@ -66,8 +72,16 @@ class Trainer:
         """It shares the live arrays, which the next step consumes."""
         return with_weights(self.frozen, self.changing)
 
-    def step(self, batch: Batch, learning_rate: float) -> dict[str, float]:
+    def trace(self, batch: Batch) -> jax.stages.Traced:
+        """The program that `dispatch` runs. The trainer and the batch may be abstract."""
+        return train_step.trace(self.definition, self.state, self.frozen, batch, np.float32(0), self._scratch)
+
+    def dispatch(self, batch: Batch, learning_rate: float) -> Metrics:
+        """Queue a step on the devices, without waiting for it."""
         self.state, metrics, self._scratch = train_step(
             self.definition, self.state, self.frozen, batch, np.float32(learning_rate), self._scratch
         )
-        return {name: value.item() for name, value in jax.device_get(metrics).items()}
+        return metrics
+
+    def step(self, batch: Batch, learning_rate: float) -> dict[str, float]:
+        return read_figures(self.dispatch(batch, learning_rate))
