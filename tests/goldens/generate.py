@@ -28,6 +28,7 @@ SCORED = {
     "super_vl": ["text-turns", "images-three", "video-odd"],
     "nano_v2_vl": ["text-turns", "image-small", "image-large", "image-wide", "images-three", "video-odd"],
 }
+NOT_TRAINED = ("lambda1", "summary_idxs", "num_batches_tracked", "running_mean", "running_var", "correction_bias")
 TEXT_END, TURN_START, TURN_END, IMAGE_TOKEN, AUDIO_TOKEN = 2, 10, 11, 18, 27
 
 
@@ -81,11 +82,10 @@ def gradients():
         total, count = total + loss.item(), count + int(mask.sum())
     for parameter in model.parameters():  # saved in their weights' place, gradients get the checkpoint's names
         parameter.data = parameter.grad / count
-    not_trained = ("lambda1", "summary_idxs", "num_batches_tracked", "running_mean", "running_var", "correction_bias")
     sketches = {
         name: [float(f"{value:.7g}") for value in family.sketch(name, gradient)]
         for name, gradient in saved(model)[1].items()
-        if not name.endswith(not_trained)
+        if not name.endswith(NOT_TRAINED)
     }
     np.save(GOLDENS / "mel_frames.npy", torch.cat(mels).numpy())
     write_golden("gradients", {"loss": total / count, "supervised": count, "sketches": sketches})

@@ -28,10 +28,10 @@ def model_class_and_config(raw):
     return transformers.NemotronH_Omni_Reasoning_V3, config
 
 
-def load(folder):
+def load(folder, dtype=torch.float32):
     kind, config = model_class_and_config(json.loads((Path(folder) / "config.json").read_text()))
     model, report = kind.from_pretrained(
-        folder, config=config, dtype=torch.float32, experts_implementation="eager", output_loading_info=True
+        folder, config=config, dtype=dtype, experts_implementation="eager", output_loading_info=True
     )
     assert all(name.endswith(("summary_idxs", "num_batches_tracked")) for name in report["missing_keys"]), report
     return model.eval()
