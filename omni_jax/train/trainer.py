@@ -50,7 +50,8 @@ class Trainer:
         frozen = with_weights(model, targets | dict.fromkeys(weights | router_biases))
         # On the CPU, XLA maps fresh memory each step, and faulting in the gradients' share would take a tenth of it.
         scratch = weights if on_cpu() else None
-        return cls(step, TrainState(weights, router_biases, moment_shapes(weights)), frozen, scratch)
+        moments = moment_shapes(weights, step.optimizer.moments_dtype)
+        return cls(step, TrainState(weights, router_biases, moments), frozen, scratch)
 
     def loaded(self, source: Source, seed: int, resume: SavedRun | None = None) -> Self:
         weights = resume.read_weights(weights_of(self.model)) if resume else {}

@@ -61,10 +61,9 @@ def test_a_file_that_breaks_mid_run_is_named_and_has_no_weight(three, damage):
 
 
 def test_a_failure_on_another_host_drops_the_example_here_too(three, monkeypatch):
-    theirs = iter([np.array(True), np.array([b"", b"", b"line 3: torn"], "S1024").view(np.uint8), np.array(False)])
-    monkeypatch.setattr(loader_module.multihost_utils, "process_allgather", lambda own: np.stack([own, next(theirs)]))
+    theirs = iter([[[[[0, 2], "line 3: torn"]]], []])  # one host's failures, and then none
+    monkeypatch.setattr(loader_module, "gather_news", lambda _: next(theirs))
     with loader(three, rows=1, seed=None) as steps:
-        monkeypatch.setattr(jax, "process_count", lambda: 2)
         step = next(steps)
     assert step.broken == ("line 3: torn",)
     assert np.unique(step.batch.segment_ids).tolist() == [0, 1, 2]

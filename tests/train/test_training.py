@@ -67,6 +67,7 @@ def test_a_run_learns_and_reports(settings, tmp_path):
     assert [line["step"] for line in history if "eval_loss" in line] == [8, 12]
     assert history[-1]["loss"] < history[0]["loss"] - 1
     assert all(line["grad_norm"] > 0 and line["tokens_per_second"] > 0 for line in history)
+    assert all(line["expert_load"] >= 1 and line["exchange_rounds"] == 1 for line in history)
     assert list((tmp_path / "run" / "tensorboard").glob("events.*"))
     assert list((tmp_path / "run" / "tensorboard").rglob("*.xplane.pb"))
 
@@ -97,6 +98,16 @@ def test_a_resumed_run_repeats_an_uninterrupted_one_exactly(settings, tmp_path, 
     assert losses(fine_tune(settings)) == losses(fine_tune(whole))
     np.testing.assert_equal(saved_weights(settings.output), saved_weights(whole.output))
     assert losses(fine_tune(settings)) == losses(read_jsonl(tmp_path / "whole" / "metrics.jsonl"))  # nothing left to do
+
+
+def test_bfloat16_moments_learn_alike_and_resume_exactly_or_as_float32(settings, tmp_path):
+    expected = losses(fine_tune(changed(settings, output=str(tmp_path / "float32"))))
+    narrow = changed(settings, optimizer=changed(CONSTANT, moments_dtype="bfloat16"))
+    whole = losses(fine_tune(changed(narrow, output=str(tmp_path / "whole"))))
+    assert whole != expected and whole == pytest.approx(expected, rel=2e-3)
+    fine_tune(changed(narrow, steps=2))
+    assert losses(fine_tune(changed(narrow, steps=4))) == whole[:4]
+    assert losses(fine_tune(settings)) == pytest.approx(expected, rel=2e-3)
 
 
 def test_a_run_resumes_on_another_mesh_in_that_meshs_layout(settings, tmp_path):
