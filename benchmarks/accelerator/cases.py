@@ -6,7 +6,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from benchmarks.accelerator.protocol import ROUTER_BIAS, Case, Tiled
+from benchmarks.accelerator.protocol import ROUTER_BIAS, Case, Tiled, with_layers
 from omni_jax.config import MAMBA, Json, OmniConfig, read_json
 from omni_jax.inputs.example import Example
 from omni_jax.model.omni import Omni
@@ -15,9 +15,8 @@ from omni_jax.train.flops import FlopCounter
 from omni_jax.weights.names import tensor_name, tensors, transformers_name
 from omni_jax.weights.random import initial_value
 
-_RELEASED = Path(__file__).parents[2] / "tests" / "fixtures" / "released" / "config.json"
+RELEASED = Path(__file__).parents[2] / "tests" / "fixtures" / "released" / "config.json"
 _SMALL = {
-    "hybrid_override_pattern": "M*E",
     "hidden_size": 64,
     "vocab_size": 256,
     "mamba_num_heads": 4,
@@ -38,14 +37,24 @@ _DECODED = 64
 
 
 def unit_config(small: bool) -> Json:
-    config = read_json(_RELEASED)["llm_config"] | (_SMALL if small else {"hybrid_override_pattern": "MEMEM*E"})
-    return config | {"num_hidden_layers": len(config["hybrid_override_pattern"])}
+    return with_layers(read_json(RELEASED)["llm_config"] | (_SMALL if small else {}), "M*E" if small else "MEMEM*E")
 
 
 def peer_name(path: str) -> str:
     """transformers stacks the experts, as we do."""
     name = transformers_name(tensor_name(path)).removeprefix("language_model.")
     return name.replace(".{}", "").removesuffix(".weight") if "{}" in name else name
+
+
+def step_cases(config: Json, tokens: int, seed: int) -> list[Case]:
+    """Two rows. With float32 weights, gradients and moments, two expert layers are the most that fit one H100."""
+    pattern = config["hybrid_override_pattern"][-5:]
+    cases = Cases(with_layers(config, pattern), tokens, seed)
+    inputs = cases.weights | {"token_ids": cases.token_ids(rows=2)}
+    return [
+        Case(f"full step of {pattern}, 2 x {tokens}", "step", inputs, 2 * cases.row_flops(), pattern=pattern),
+        Case(f"LoRA step of {pattern}, 2 x {tokens}", "lora", inputs, pattern=pattern),
+    ]
 
 
 def _whole(values: np.ndarray, dtype: str) -> Tiled:
@@ -63,15 +72,10 @@ class Cases:
         self.weights = {peer_name(path): self._weight(path, like) for path, like in weights_of(self.model).items()}
 
     def all(self) -> list[Case]:
+        """The most important first."""
         scans = [self.scan(rows, documents) for rows in (1, 4) for documents in (False, True)]
-        return [
-            *scans,
-            self.experts(skewed=False),
-            self.experts(skewed=True),
-            self.unit(),
-            self.decode(),
-            self.attention(),
-        ]
+        experts = [self.experts(skewed=skewed) for skewed in (False, True)]
+        return [experts[0], scans[0], self.unit(), self.decode(), experts[1], *scans[1:], self.attention()]
 
     def _weight(self, path: str, like: jax.ShapeDtypeStruct) -> Tiled:
         if path.endswith(ROUTER_BIAS):
@@ -83,8 +87,8 @@ class Cases:
     def _normal(self, *shape: int, scale: float = 1.0) -> Tiled:
         return Tiled(self.random.standard_normal(min(_PERIOD, math.prod(shape)), np.float32) * scale, shape)
 
-    def _token_ids(self, count: int) -> Tiled:
-        return _whole(self.random.integers(1, self.language.vocabulary, (1, count)), "int32")
+    def token_ids(self, rows: int = 1, count: int | None = None) -> Tiled:
+        return _whole(self.random.integers(1, self.language.vocabulary, (rows, count or self.tokens)), "int32")
 
     def scan(self, rows: int, documents: bool) -> Case:
         mamba, shape = self.language.mamba, (rows, self.tokens // rows)
@@ -120,10 +124,10 @@ class Cases:
         return Case("causal attention", "attention", inputs)
 
     def unit(self) -> Case:
-        inputs = self.weights | {"token_ids": self._token_ids(self.tokens)}
-        return Case(f"{self.language.pattern} with the head", "unit", inputs, self._unit_flops())
+        inputs = self.weights | {"token_ids": self.token_ids()}
+        return Case(f"{self.language.pattern} with the head", "unit", inputs, self.row_flops())
 
-    def _unit_flops(self) -> float:
+    def row_flops(self) -> float:
         example = Example(0, np.zeros(self.tokens, np.int32), np.arange(self.tokens) > 0)
         return FlopCounter(self.model, weights_of(self.model))([example])
 
@@ -135,5 +139,5 @@ class Cases:
         for name, weight in self.weights.items():
             share = experts.per_token / experts.count if ".experts." in name else "embeddings" not in name
             a_token += 2 * share * math.prod(weight.shape)
-        inputs = self.weights | {"token_ids": self._token_ids(_DECODED)}
+        inputs = self.weights | {"token_ids": self.token_ids(count=_DECODED)}
         return Case(f"decoding {_DECODED} tokens, one request", "decode", inputs, least_bytes=_DECODED * a_token)

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import jax
 
-from benchmarks.accelerator.cases import Cases, unit_config
-from benchmarks.accelerator.protocol import Job, Setting
+from benchmarks.accelerator.cases import Cases, step_cases, unit_config
+from benchmarks.accelerator.protocol import Job
 from benchmarks.accelerator.report import line, records_of, row
 
 _PEER_SHARE = 0.45  # of the budget, at most
@@ -35,20 +35,22 @@ def _run(python: str, side: str, job: Path, seconds: float, small: bool) -> list
     return []
 
 
-def main(platform: str, sweep: list[Setting], description: str | None) -> None:
+def main(platform: str, description: str | None) -> None:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--small", action="store_true", help=_REHEARSAL)
     parser.add_argument("--output", type=argparse.FileType("w"), help="also write the results here, as JSON")
-    parser.add_argument("--budget", type=float, default=460, help="seconds after which it reports what it has")
+    parser.add_argument("--budget", type=float, default=900, help="seconds after which it reports what it has")
     arguments = parser.parse_args()
     small, deadline = arguments.small, time.monotonic() + arguments.budget
     jax.config.update("jax_platforms", "cpu")  # this process must not hold the device
 
     config, notes = unit_config(small), [_REHEARSAL] * small
-    cases = Cases(config, 128 if small else 16384, arguments.seed).all()
+    tokens = 128 if small else 16384
+    cases = step_cases(config, tokens // 4, arguments.seed) if platform == "gpu" else []  # few TPU chips hold them
+    cases += Cases(config, tokens, arguments.seed).all()
     with tempfile.TemporaryDirectory() as scratch:
-        job = Job(platform, small, config, cases, sweep[:1] if small else sweep, Path(scratch) / "records.jsonl")
+        job = Job(platform, small, config, cases, Path(scratch) / "records.jsonl")
         job.records.touch()
         (file := Path(scratch) / "job.pickle").write_bytes(pickle.dumps(job))
         if platform == "gpu":
@@ -58,7 +60,7 @@ def main(platform: str, sweep: list[Setting], description: str | None) -> None:
         records = [{key: value for key, value in record.items() if key != "values"} for record in job.read()]
 
     device, rows = records_of("device", records), [row(case, records) for case in cases]
-    failures = [record for record in records if record["side"] in ("peer", "xla") and "failure" in record]
+    failures = [record for record in records if record["side"] in ("peer", "xla", "plan") and "failure" in record]
     sections = {"device": device, "table": rows, "baseline_failures": failures, "sweep": records_of("sweep", records)}
     for title, section in sections.items():
         print(f"{title.replace('_', ' ')}:", *map(line, section), sep="\n  ")

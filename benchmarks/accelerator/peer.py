@@ -1,4 +1,7 @@
-"""torch's process. Each case runs at every setting that could be its fastest, those that are slow to start last."""
+"""torch's process. Each case runs at every setting that could be its fastest.
+
+The most important cases come first, and the settings that are slow to start come last.
+"""
 
 import importlib.util
 import math
@@ -8,7 +11,17 @@ from functools import partial
 
 import torch
 
-from benchmarks.accelerator.protocol import ROUTER_BIAS, Case, Job, Tiled, median_seconds, sample_places
+from benchmarks.accelerator.protocol import (
+    LEARNING_RATE,
+    LORA_RANK,
+    ROUTER_BIAS,
+    Case,
+    Job,
+    Tiled,
+    median_seconds,
+    sample_places,
+    with_layers,
+)
 
 type Tensors = dict[str, torch.Tensor]
 type Work = Callable[[], Tensors]
@@ -38,6 +51,19 @@ def _with_gradients(forward: Callable[[], torch.Tensor], leaves: Tensors, d_y: t
     return work
 
 
+def _with_adapters(model: torch.nn.Module) -> torch.nn.Module:
+    """On the layers that we adapt, but for Mamba's out_proj, which PEFT refuses."""
+    import peft  # only this row needs it
+
+    settings = peft.LoraConfig(
+        r=LORA_RANK,
+        lora_alpha=2 * LORA_RANK,
+        target_modules=r".*\.(in|q|k|v|o|shared_experts\.up|shared_experts\.down)_proj",
+        target_parameters=["mixer.experts.up_proj", "mixer.experts.down_proj"],
+    )
+    return peft.get_peft_model(model, settings, autocast_adapter_dtype=False)
+
+
 def _kernel_seconds(work: Work, calls: int = 10) -> float:
     """mamba_ssm's many launches can take longer than its kernels, which a whole step would hide."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
@@ -54,7 +80,10 @@ class Peer:
         from transformers.models.nemotron_h import modeling_nemotron_h  # looks for mamba_ssm as it is imported
 
         self.modeling = modeling_nemotron_h
-        self.config = modeling_nemotron_h.NemotronHConfig.from_dict(dict(job.config))
+        self._configure(None)
+
+    def _configure(self, pattern: str | None) -> None:
+        self.config = self.modeling.NemotronHConfig.from_dict(with_layers(self.job.config, pattern))
         self.config._attn_implementation, self.config._experts_implementation = "sdpa", "grouped_mm"
 
     def _tensor(self, tiled: Tiled) -> torch.Tensor:
@@ -88,6 +117,24 @@ class Peer:
         weights, one = dict(model.named_parameters()), torch.ones(1, device=self.device)
         return _with_gradients(lambda: run(ids, labels=ids, use_cache=False).loss[None], weights, one, "loss")
 
+    def step(self, inputs: Tensors, wrap: Callable = lambda module: module, lora: bool = False) -> Work:
+        """Its weights and moments are in bfloat16, which is less work than our float32."""
+        model, ids = self._filled(self.modeling.NemotronHForCausalLM, inputs), inputs["token_ids"].long()
+        model = (_with_adapters(model) if lora else model).train(self._fused)
+        trained = [weight for weight in model.parameters() if weight.requires_grad]
+        run, optimizer = wrap(model), torch.optim.AdamW(trained, LEARNING_RATE, fused=True)
+
+        def work() -> Tensors:
+            loss = run(input_ids=ids, labels=ids, use_cache=False).loss
+            loss.backward()
+            norm = torch.nn.utils.clip_grad_norm_(trained, 1.0, foreach=True)
+            optimizer.step()
+            optimizer.zero_grad()
+            results = {"over_chance": loss.detach()[None] - math.log(self.config.vocab_size)}
+            return results if lora else results | {"grad_norm": norm[None]}
+
+        return work
+
     def decode(self, inputs: Tensors) -> Work:
         model, ids = self._filled(self.modeling.NemotronHForCausalLM, inputs), inputs["token_ids"].long()
         with torch.no_grad():
@@ -101,12 +148,16 @@ class Peer:
     def settings(self) -> Iterator[tuple[str, str, Callable[[Tensors], Work]]]:
         chunk = self.config.chunk_size
         mamba = "fused mamba_ssm" if self._fused else "mamba_ssm's scan" if self.triton_scan else "no mamba_ssm"
+        yield "step", f"transformers, {mamba}, fused AdamW in bfloat16", self.step
+        yield "lora", f"transformers and PEFT, {mamba}", partial(self.step, lora=True)
         yield "experts", "torch grouped_mm", self.experts
         scan_name = f"mamba_ssm, chunks of {chunk}" if self.triton_scan else "transformers' plain scan"
         yield "scan", scan_name, partial(self.scan, chunk_size=chunk)
         yield "unit", f"transformers, {mamba}", self.unit
         yield "decode", "transformers' forward pass", self.decode
         if not self.job.small:
+            compiled = partial(self.step, wrap=torch.compile)
+            yield "step", f"transformers, {mamba}, fused AdamW in bfloat16, compiled", compiled
             yield "experts", "torch grouped_mm, compiled", partial(self.experts, wrap=torch.compile)
             yield "unit", f"transformers, {mamba}, compiled", partial(self.unit, wrap=torch.compile)
         if self.triton_scan:
@@ -114,12 +165,13 @@ class Peer:
 
     def measure(self, case: Case, setting: str, start: Callable[[Tensors], Work]) -> None:
         with self.job.recording("peer", case.name, setting) as record:
+            self._configure(case.pattern)
             inputs = {name: self._tensor(tiled) for name, tiled in case.inputs.items()}
             work = start(inputs)
             record["values"] = {name: out[sample_places(out.shape)].float().tolist() for name, out in work().items()}
             for name in (name for name in inputs if name.endswith(ROUTER_BIAS)):
                 inputs[name].zero_()
-            if case.kind in ("experts", "unit") or (case.kind == "scan" and self.triton_scan):
+            if case.kind in ("step", "lora", "experts", "unit") or (case.kind == "scan" and self.triton_scan):
                 record["seconds"] = median_seconds(work, lambda _: getattr(torch, self.device).synchronize())
                 if case.kind == "scan":
                     record["seconds"] = _kernel_seconds(work) or record["seconds"]

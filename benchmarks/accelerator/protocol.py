@@ -18,6 +18,7 @@ type Record = dict[str, Any]
 # Rounding sends some tokens to other experts, which moves a model's gradients by a fifth. So the routers' biases arrive
 # large enough to fix the choice, for the check, and each side zeroes them before it is timed.
 ROUTER_BIAS = "e_score_correction_bias"
+LEARNING_RATE, LORA_RANK = 1e-5, 16
 _SAMPLES = 4096
 _ROUND_SECONDS = 0.1
 
@@ -36,16 +37,7 @@ class Case(NamedTuple):
     inputs: dict[str, Tiled]
     flops: float | None = None
     least_bytes: float | None = None
-
-
-class Setting(NamedTuple):
-    """Another value for one of a kernel's tables. A dictionary changes only the fields that it names."""
-
-    kind: str  # of the case that it affects
-    module: str  # in omni_jax.ops
-    table: str
-    key: str | None
-    value: Any
+    pattern: str | None = None  # its layers, if they are not those of the job's config
 
 
 class Job(NamedTuple):
@@ -53,7 +45,6 @@ class Job(NamedTuple):
     small: bool
     config: dict[str, Any]
     cases: list[Case]
-    sweep: list[Setting]
     records: Path
 
     @staticmethod
@@ -74,6 +65,11 @@ class Job(NamedTuple):
             record["failure"] = " ".join(f"{type(error).__name__}: {error}".split())[:300]
         with self.records.open("a") as file:
             print(json.dumps(record), file=file)
+
+
+def with_layers(config: dict[str, Any], pattern: str | None) -> dict[str, Any]:
+    pattern = pattern or config["hybrid_override_pattern"]
+    return config | {"hybrid_override_pattern": pattern, "num_hidden_layers": len(pattern)}
 
 
 def sample_places(shape: tuple[int, ...]) -> tuple[np.ndarray, ...]:

@@ -13,6 +13,7 @@ def row(case: Case, records: list[Record]) -> Record:
     if peers := [record for record in own if record["side"] == "peer" and "seconds" in record]:
         best = min(peers, key=lambda record: record["seconds"])
         result |= {"peer": best["setting"], "peer_seconds": best["seconds"], "speedup": best["seconds"] / seconds}
+    result["estimated_seconds"] = next((record.get("estimated_seconds") for record in records_of("plan", own)), None)
     if case.flops:
         result["tflops"] = case.flops / seconds / 1e12
     if case.least_bytes and (rate := records_of("device", records)[0].get("bytes_a_second")):
@@ -30,6 +31,7 @@ def line(result: Record) -> str:
     for key, text in {
         "bytes_a_second": lambda rate: f"a copy moves {rate / 1e9:,.0f} GB/s",
         "seconds": lambda seconds: f"{seconds * 1e3:.3f} ms",
+        "estimated_seconds": lambda seconds: f"plan estimates {seconds * 1e3:.3f} ms",
         "tflops": "{:.3g} TFLOP/s".format,
         "bandwidth_share": "{:.0%} of a copy's bandwidth".format,
         "speedup": lambda ratio: f"{ratio:.2f}x the speed of {result['peer']} ({result['peer_seconds'] * 1e3:.3f} ms)",

@@ -1,41 +1,25 @@
-"""Run a kernel with another value in one of its tables of block sizes."""
+"""The other kernels and block sizes that the device can run."""
 
-import dataclasses
-import importlib
 import itertools
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from typing import Any
-from unittest import mock
 
-import jax
+from omni_jax.config import LanguageConfig
+from omni_jax.ops import attention, grouped_matmul, ssd
+from omni_jax.ops.kernels import Kernels
 
-from benchmarks.accelerator.protocol import Setting
+_OP_OF_KIND = {"experts": "experts", "scan": "scan", "attention": "attention", "decode": "experts"}
 
 
-def settings(kind: str, place: str, *values: Any) -> list[Setting]:
-    """`place` is `module:TABLE` or `module:TABLE:key`."""
-    module, table, key, *_ = *place.split(":"), None
-    return [Setting(kind, module, table, key, value) for value in values]
-
-
-def in_turn(tables: Iterable[list[Setting]]) -> list[Setting]:
-    """So that every table is tried before time runs out."""
-    return [setting for turn in itertools.zip_longest(*tables) for setting in turn if setting]
-
-
-def _changed(old: Any, value: Any) -> Any:
-    if not isinstance(value, dict):
-        return value
-    if callable(old):  # a rule that chooses tiles
-        return lambda *arguments, **options: _changed(old(*arguments, **options), value)
-    return old._replace(**value) if isinstance(old, tuple) else dataclasses.replace(old, **value)
-
-
-@contextmanager
-def applied(setting: Setting) -> Iterator[None]:
-    names = vars(importlib.import_module(f"omni_jax.ops.{setting.module}"))
-    table, key = (names[setting.table], setting.key) if setting.key else (names, setting.table)
-    with mock.patch.dict(table, {key: _changed(table[key], setting.value)}):
-        jax.clear_caches()  # the tables are read while tracing
-        yield
+def sweep(language: LanguageConfig, in_use: Kernels) -> list[tuple[str, str, str]]:
+    """A kind of case, an op and a kernel for it. The kinds take turns, so that each is tried before time runs out."""
+    mamba, experts = language.mamba, language.experts
+    assert experts
+    candidates = {
+        "scan": ssd.candidates(mamba.heads // mamba.groups, mamba.head_size, mamba.state_size, "bfloat16"),
+        "attention": attention.candidates(language.head_size, "bfloat16"),
+        "experts": grouped_matmul.candidates(language.width, experts.width, "bfloat16"),
+    }
+    by_kind = [
+        [(kind, op, kernel) for kernel in candidates[op] if kernel != getattr(in_use, op)]
+        for kind, op in _OP_OF_KIND.items()
+    ]
+    return [trial for turn in itertools.zip_longest(*by_kind) for trial in turn if trial]
