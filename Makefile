@@ -1,15 +1,27 @@
-PYTHON ?= python3
+# .venv has the Python that .python-version names. `make PYTHON=python3.13` asks for another.
 BIN := .venv/bin
+PIP ?= $(BIN)/pip
 
-.PHONY: demo test slow lint install
+version_of = $(shell $(1) -c 'import sys; print("%d.%d" % sys.version_info[:2])' 2>/dev/null)
+VERSION := $(if $(PYTHON),$(call version_of,$(PYTHON)),$(shell cat .python-version))
+
+.PHONY: demo digits digits-gpu test slow lint install
 
 demo: install
 	$(BIN)/python -m launch.train
 
+digits: install
+	$(BIN)/python -m benchmarks.digits
+
+# For an H100. PEER_PYTHON names a Python that has torch and transformers.
+digits-gpu: install
+	$(PIP) install --quiet -c constraints.txt 'jax[cuda13]'
+	$(BIN)/python -m benchmarks.digits --gpu
+
 test: install
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
-# Needs jax[cuda13], espeak-ng and PEER_PYTHON; .ci/run provides them.
+# Needs jax[cuda13], espeak-ng, PEER_PYTHON, BENCHMARK_PYTHON and MOSAIC_PYTHON; .ci/run provides them.
 slow: install
 	$(BIN)/pytest -q -n 2 --dist loadfile -m slow --durations 15
 
@@ -21,7 +33,13 @@ lint: install
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
+.venv/installed: .venv/pyvenv.cfg pyproject.toml constraints.txt
+	$(PIP) install --quiet -c constraints.txt -e '.[dev]'
 	touch $@
+
+# An environment of another Python is made anew.
+ifneq ($(call version_of,$(BIN)/python),$(VERSION))
+.PHONY: .venv/pyvenv.cfg
+endif
+.venv/pyvenv.cfg:
+	python="$(or $(PYTHON),$$(tools/find_python.sh $(VERSION)))" && "$$python" -m venv --clear .venv
