@@ -5,7 +5,9 @@ import itertools
 import math
 import struct
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from fractions import Fraction
+from wave import Wave_read
 
 import av
 import numpy as np
@@ -18,7 +20,10 @@ from jaxtyping import Float
 from transformers.audio_utils import mel_filter_bank
 
 from omni_jax.inputs.example import HOP, Clip
-from omni_jax.inputs.source import Source, open_container
+from omni_jax.inputs.source import Source, open_bytes, open_container, reading
+from omni_jax.inputs.wav import open_plain_wav, wav_blocks
+
+type Sound = Wave_read | InputContainer
 
 SAMPLE_RATE = 16_000
 CLIP_SAMPLES = 30 * SAMPLE_RATE
@@ -30,7 +35,18 @@ _CODEC_DELAY_FRAMES = 8  # an MP3 that does not state its encoder's delay starts
 _EXACT_HEADERS = ("wav", "flac")
 _FFT, _WINDOW, _PRE_EMPHASIS = 512, 400, 0.97
 _HANN = np.hanning(_WINDOW).astype(np.float32)
+_BLOCK_SAMPLES = 1 << 16  # decoded at a time
 _BLOCK_FRAMES = 128  # of the spectrogram at a time, so that they stay in cache
+
+
+@contextmanager
+def _open_sound(source: Source) -> Iterator[Sound]:
+    with reading(source), open_bytes(source) as file:
+        if wav := open_plain_wav(file):
+            yield wav
+            return
+    with open_container(source) as container:
+        yield container
 
 
 def _audio_stream(container: InputContainer) -> AudioStream:
@@ -39,15 +55,17 @@ def _audio_stream(container: InputContainer) -> AudioStream:
     return container.streams.audio[0]
 
 
-def _duration(container: InputContainer) -> Fraction:
+def _duration(sound: Sound) -> Fraction:
     """In seconds: from the header where that is exact, else from the packets."""
-    stream = _audio_stream(container)
+    if isinstance(sound, Wave_read):
+        return Fraction(sound.getnframes(), sound.getframerate())
+    stream = _audio_stream(sound)
     if not (stream.time_base and stream.codec_context.rate):
         raise ValueError("it states no sample rate")
-    if container.format.name in _EXACT_HEADERS and stream.duration:
+    if sound.format.name in _EXACT_HEADERS and stream.duration:
         return stream.duration * stream.time_base
     start, end, skipped, previous = None, 0, 0, 0
-    for packet in container.demux(stream):
+    for packet in sound.demux(stream):
         duration = packet.duration or 0
         if packet.pts is not None:
             start = packet.pts if start is None else start
@@ -61,8 +79,8 @@ def _duration(container: InputContainer) -> Fraction:
 
 def audio_clips(source: Source) -> tuple[Clip, ...]:
     """Cut a recording into clips of 30 s, without decoding it."""
-    with open_container(source) as container:
-        total = math.ceil(_duration(container) * SAMPLE_RATE)
+    with _open_sound(source) as sound:
+        total = math.ceil(_duration(sound) * SAMPLE_RATE)
         if total <= 0:
             raise ValueError("it holds no sound")
         if (hours := total / SAMPLE_RATE / 3600) > MAX_HOURS:
@@ -76,36 +94,47 @@ def audio_clips(source: Source) -> tuple[Clip, ...]:
     return tuple(clips)
 
 
-def _mono_blocks(container: InputContainer) -> Iterator[Float[np.ndarray, " samples"]]:
-    stream = _audio_stream(container)
-    frames = container.decode(stream)
-    first = next(frames, None)
-    if first is None:
-        return
+def _mono_blocks(sound: Sound) -> Iterator[Float[np.ndarray, " samples"]]:
+    """At 16 kHz."""
+    if isinstance(sound, Wave_read):
+        rate, blocks = sound.getframerate(), wav_blocks(sound, _BLOCK_SAMPLES)
+    else:
+        rate, blocks = _decoded_blocks(sound)
+    mixed = (
+        block[:, 0] if block.shape[1] == 1 else functools.reduce(np.add, block.T) / np.float32(block.shape[1])
+        for block in blocks
+    )
+    resampler = None if rate == SAMPLE_RATE else soxr.ResampleStream(rate, SAMPLE_RATE, 1, dtype="float32")
+    for mono in mixed:
+        if not np.isfinite(mono).all():
+            raise ValueError("it has samples that are not finite")
+        yield resampler.resample_chunk(mono) if resampler else mono
+    if resampler:
+        yield resampler.resample_chunk(np.empty(0, np.float32), last=True)
+
+
+def _decoded_blocks(container: InputContainer) -> tuple[int, Iterator[Float[np.ndarray, "samples channels"]]]:
+    """With their sample rate, which only the first frame tells reliably."""
+    frames = container.decode(_audio_stream(container))
+    if (first := next(frames, None)) is None:
+        return SAMPLE_RATE, iter(())
     # Planar frames are avoided: PyAV misreads those of eight or more channels.
-    as_float = av.AudioResampler("flt", frame_size=1 << 16)
-    resampler = soxr.ResampleStream(first.rate, SAMPLE_RATE, 1, dtype="float32")
-    for frame in itertools.chain([first], frames, [None]):
-        for block in as_float.resample(frame):
-            channels = block.layout.nb_channels
-            mono = functools.reduce(np.add, block.to_ndarray().reshape(-1, channels).T) / np.float32(channels)
-            if not np.isfinite(mono).all():
-                raise ValueError("it has samples that are not finite")
-            yield mono if first.rate == SAMPLE_RATE else resampler.resample_chunk(mono)
-    yield resampler.resample_chunk(np.empty(0, np.float32), last=True)
+    as_float = av.AudioResampler("flt", frame_size=_BLOCK_SAMPLES)
+    blocks = (block for frame in itertools.chain([first], frames, [None]) for block in as_float.resample(frame))
+    return first.rate, (block.to_ndarray().reshape(-1, block.layout.nb_channels) for block in blocks)
 
 
 def read_audio(source: Source) -> Float[np.ndarray, " samples"]:
     """A whole recording as 16 kHz mono."""
-    with open_container(source) as container:
-        return np.concatenate(list(_mono_blocks(container)))
+    with _open_sound(source) as sound:
+        return np.concatenate(list(_mono_blocks(sound)))
 
 
 def read_clips(clips: Sequence[Clip], bands: int) -> list[Float[np.ndarray, "frames bands"]]:
     """The features of clips that share a source. One clip's samples are held at a time."""
     features = {}
-    with open_container(clips[0].source) as container:
-        blocks = _mono_blocks(container)
+    with _open_sound(clips[0].source) as sound:
+        blocks = _mono_blocks(sound)
         block, position = np.empty(0, np.float32), 0  # the latest block, and where it starts
         for clip in sorted(clips, key=lambda clip: clip.start):
             samples = np.zeros(clip.samples + clip.silence, np.float32)

@@ -33,7 +33,7 @@ def source_name(source: Source) -> str:
     return f"{len(source)} bytes of inline media" if isinstance(source, bytes) else f"{source!s:.500}"
 
 
-def _open(source: Source) -> IO[bytes]:
+def open_bytes(source: Source) -> IO[bytes]:
     if isinstance(source, Path):
         return source.open("rb")
     return io.BytesIO(source) if isinstance(source, bytes) else source.open()
@@ -43,7 +43,7 @@ def _open(source: Source) -> IO[bytes]:
 def reading(source: Source) -> Iterator[str | IO[bytes]]:
     """Yield what a decoder opens. Its failure becomes a UserError that names the source."""
     try:
-        yield str(source.absolute()) if isinstance(source, Path) else _open(source)
+        yield str(source.absolute()) if isinstance(source, Path) else open_bytes(source)
     except UnidentifiedImageError:
         raise UserError(f"cannot read {source_name(source)}: it is not an image of a known format") from None
     except _READ_ERRORS as error:
@@ -54,7 +54,7 @@ def reading(source: Source) -> Iterator[str | IO[bytes]]:
 def open_container(source: Source) -> Iterator[InputContainer]:
     options = {"protocol_whitelist": "file"}  # a playlist may name addresses, which reading a dataset must not fetch
     with reading(source) as file:
-        with _open(source) as header:
+        with open_bytes(source) as header:
             if header.read(12)[8:] == b"WAVE":  # searching its samples for another codec takes longer than reading them
                 options["max_probe_packets"] = "1"
             header.seek(0)

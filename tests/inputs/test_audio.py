@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 from transformers.audio_utils import mel_filter_bank
 
+from omni_jax.errors import UserError
 from omni_jax.inputs.audio import audio_clips, log_mel, read_audio, read_clips
 from omni_jax.inputs.example import count_tokens
 from tests.inputs.media import write_wav
@@ -48,6 +49,34 @@ def test_any_rate_becomes_16_khz_without_aliasing(tmp_path, rate, channels):
     assert audio_clips(path)[0].samples == 16_000
     expected = 0.4 * np.sin(2 * np.pi * 440 * np.arange(16_000) / 16_000)
     np.testing.assert_allclose(read_audio(path.read_bytes())[500:-500], expected[500:-500], rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize(("rate", "channels"), [(16_000, 1), (16_000, 2), (44_100, 3), (8000, 1)])
+def test_a_plain_wav_is_read_without_ffmpeg_to_the_same_bits(tmp_path, monkeypatch, rate, channels):
+    path = write_wav(tmp_path / "a.wav", np.random.default_rng(0).uniform(-0.9, 0.9, (250_001, channels)), rate)
+    results = []
+    for reader, stand_in in (("open_container", None), ("open_plain_wav", lambda _: None)):
+        with monkeypatch.context() as patch:
+            patch.setattr(f"omni_jax.inputs.audio.{reader}", stand_in)
+            results.append((audio_clips(path), read_audio(path), read_clips(audio_clips(path), 128)))
+    np.testing.assert_equal(*results)
+
+
+def test_a_damaged_wav_header_gets_ffmpegs_verdict(tmp_path, monkeypatch):
+    whole = write_wav(tmp_path / "a.wav", 4000).read_bytes()
+    files = [whole[:at] + bytes([value]) + whole[at + 1 :] for at in range(44) for value in (0, 3, 255)]
+
+    def verdict(file):
+        try:
+            return [clip.samples for clip in audio_clips(file)], read_audio(file).tobytes()
+        except UserError:
+            return "refused"
+
+    files += [whole[:size] for size in (0, 11, 43, 44, 4000, len(whole) - 1)]
+    direct = list(map(verdict, files))
+    monkeypatch.setattr("omni_jax.inputs.audio.open_plain_wav", lambda _: None)
+    assert [number for number, file in enumerate(files) if verdict(file) != direct[number]] == []
+    assert "refused" in direct
 
 
 @pytest.mark.parametrize(
