@@ -1,9 +1,11 @@
-"""Compiled peak memory at the released size, without a GPU: `python -m benchmarks.plans [NAME ...]`.
+"""Compiled memory and estimated speed at the released size, without a GPU: `python -m benchmarks.plans [NAME ...]`.
 
 It needs jax[cuda13], and takes a few minutes for each name.
 """
 
+import json
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -11,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from launch.command import parse_job
-from omni_jax.api.plan import PlanSettings, RlPlanSettings, plan_job
+from omni_jax.api.plan import Plan, PlanSettings, RlPlanSettings, plan_job
 from omni_jax.api.session import ModelSettings, choose_execution
 from omni_jax.batch import Batch, Bucket
 from omni_jax.data.collate import batch_shapes
@@ -34,12 +36,55 @@ LIMITS = {
 }
 # Rows of 65,536 tokens with per-token values, at tensor 4 x context 4: the step that a presharded batch reaches.
 _LONG_ROLLOUTS = "sft_64k_h100_16 --reward number --batch_size 2 --accumulation 2 --grpo.group_size 2 --slots 2"
+# Half of each row is pictures, and it has 30 s of sound as well.
+_OMNI = "--max_image_tokens 2048 --max_audio_seconds 30"
+# The flags of each job that NVIDIA has published a speed for, and our target in tokens a second a GPU.
+SPEEDS = {
+    "omni_sft": (f"sft_64_rows_h100_8 {_OMNI}", 18_200),
+    "text_sft": ("sft_h100_8 --seq_len 8192 --recompute selective --optimizer.moments_dtype bfloat16", 13_800),
+    "omni_lora": (f"lora_h100_8 --batch_size 16 --recompute selective {_OMNI}", 13_400),
+}
 
 
-def recipe_bytes(name: str) -> int:
-    recipe = _LONG_ROLLOUTS.split() if name == "grpo_64k_h100_16" else [name]
-    flags = ["--config", *recipe, "--model", RELEASED, "--hardware", f"h100-{name.rpartition('_')[2]}"]
-    return plan_job(parse_job(PlanSettings, RlPlanSettings, None, flags)).peak_bytes_per_device
+def _plan(recipe: str, model: str, hardware: str) -> Plan:
+    flags = ["--config", *recipe.split(), "--model", model, "--hardware", hardware]
+    return plan_job(parse_job(PlanSettings, RlPlanSettings, None, flags))
+
+
+def _speed(plan: Plan) -> float:
+    """In tokens a second a GPU."""
+    return plan.estimated_tokens_per_second / int(plan.hardware.rpartition("-")[2])
+
+
+def _summary(plan: Plan) -> str:
+    parts = ", ".join(f"{part} {1000 * seconds:.0f}" for part, seconds in plan.seconds.items())
+    return (
+        f"{plan.peak_bytes_per_device / GIB:.1f} GiB a GPU; an estimated {_speed(plan):,.0f} tokens/s a GPU; "
+        f"{plan.host_waits} waits; {plan.overhead_bytes_per_device / 1e9:.0f} GB of overhead; in ms: {parts}"
+    )
+
+
+def report_memory(name: str) -> None:
+    if name == "prompt":
+        peak = prompt_bytes()
+        print(f"{name}: {peak / GIB:.1f} GiB a GPU")
+    else:
+        plan = _plan(
+            _LONG_ROLLOUTS if name == "grpo_64k_h100_16" else name, RELEASED, f"h100-{name.rpartition('_')[2]}"
+        )
+        peak = plan.peak_bytes_per_device
+        print(f"{name}: {_summary(plan)}")
+    assert peak <= LIMITS[name] * GIB, f"over its limit of {LIMITS[name]} GiB"
+
+
+def report_speed(name: str) -> None:
+    recipe, target = SPEEDS[name]
+    with tempfile.TemporaryDirectory() as text_only:
+        language = json.loads(Path(RELEASED, "config.json").read_text())["llm_config"]
+        Path(text_only, "config.json").write_text(json.dumps(language))
+        plan = _plan(recipe, text_only if name.startswith("text") else RELEASED, "h100-8")
+    print(f"{name}: {_summary(plan)}; {_speed(plan) / target:.0%} of the target")
+    assert plan.fits
 
 
 def prompt_bytes(model: str = RELEASED, context: int = 262_144) -> int:
@@ -69,10 +114,8 @@ def prompt_bytes(model: str = RELEASED, context: int = 262_144) -> int:
 
 if __name__ == "__main__":
     jax.config.update("jax_platforms", "cpu")
-    for name in sys.argv[1:] or LIMITS:
-        started = time.perf_counter(), time.process_time()
-        peak = prompt_bytes() if name == "prompt" else recipe_bytes(name)
-        wall, cpu = time.perf_counter() - started[0], time.process_time() - started[1]
-        print(f"{name}: {peak / GIB:.1f} GiB a GPU; compiled in {wall:.0f} s ({cpu:.0f} s of CPU)", flush=True)
-        assert peak <= LIMITS[name] * GIB, f"over its limit of {LIMITS[name]} GiB"
+    for name in sys.argv[1:] or [*SPEEDS, *LIMITS]:
+        started = time.perf_counter()
+        (report_speed if name in SPEEDS else report_memory)(name)
+        print(f"  compiled in {time.perf_counter() - started:.0f} s", flush=True)
         jax.clear_caches()

@@ -18,6 +18,8 @@ from omni_jax.sharding import REPLICATED, shard
 
 type Recompute = Literal["all", "selective", "none"]
 
+_ALWAYS_KEPT = ("routing", "small")  # names of values that cost little to keep, and more to compute again
+
 
 @dataclass(frozen=True)
 class Execution:
@@ -35,7 +37,7 @@ class Execution:
         if self.recompute == "none":
             return layer
         kept = ("projection", "attention") if self.recompute == "selective" else ()
-        return jax.checkpoint(layer, policy=jax.checkpoint_policies.save_only_these_names("routing", *kept))  # type: ignore[return-value]
+        return jax.checkpoint(layer, policy=jax.checkpoint_policies.save_only_these_names(*_ALWAYS_KEPT, *kept))  # type: ignore[return-value]
 
 
 class Buffer(nnx.Variable):
@@ -122,7 +124,9 @@ class RMSNorm(nnx.Module):
         self.eps = eps
 
     def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
-        return (normalize(x, self.eps) * self.weight[...]).astype(x.dtype)
+        wide = x.astype(jnp.float32)
+        mean_square = checkpoint_name(jnp.square(wide).mean(-1, keepdims=True), "small")
+        return (wide * jax.lax.rsqrt(mean_square + self.eps) * self.weight[...]).astype(x.dtype)
 
 
 class LayerNorm(nnx.Module):

@@ -56,7 +56,7 @@ class Mamba(nnx.Module):
         y = shard((y + x * self.D[...].astype(jnp.float32)[:, None]).astype(x.dtype), TOKENS).reshape(z.shape)
 
         # Gate first, then normalise each group on its own.
-        gated = y * jax.nn.silu(z.astype(jnp.float32))
+        gated = (y * jax.nn.silu(z.astype(jnp.float32))).astype(y.dtype)  # XLA stores this for the backward pass
         y = normalize(_unflatten(gated, config.groups), self.norm_eps).reshape(z.shape) * self.norm_weight[...]
         return self.out_proj(y.astype(hidden.dtype)), memory and MambaMemory(state, histories)
 

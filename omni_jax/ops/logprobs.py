@@ -27,6 +27,13 @@ class Predictions(NamedTuple):
     wrong: Bool[Array, "rows time"]  # in the mask, and not the likeliest token
 
 
+class _Softmax(NamedTuple):
+    logprob: Float[Array, " chunk"]  # of the target
+    wrong: Bool[Array, " chunk"]
+    others: Float[Array, "chunk vocabulary"]  # times `scale`, the probabilities in this member's part; 0 at the target
+    scale: Float[Array, " chunk"]
+
+
 class _Results(NamedTuple):
     scores: Scores
     d_head: Head | None
@@ -39,16 +46,17 @@ class _Scorer:
     chunk_size: int
     temperature: float
 
-    def _statistics(
-        self, logits: Float[Array, "chunk vocabulary"], targets: Int[Array, " chunk"]
-    ) -> tuple[Float[Array, " chunk"], Float[Array, " chunk"], Float[Array, " chunk"]]:
-        """The largest logit, the log of the softmax's divisor, and the target's logit, over all members' parts."""
-        peak = logits.max(-1)
-        total = jnp.exp(logits - peak[:, None]).sum(-1)
-        target = jnp.take_along_axis(logits, targets[:, None], 1, mode="fill", fill_value=0)[:, 0]
-        peaks, totals, target = self.groups.gather(jnp.stack([peak, total, target])[None]).swapaxes(0, 1)
-        peak = peaks.max(0)
-        return peak, peak + jnp.log((totals * jnp.exp(peaks - peak)).sum(0)), target.sum(0)
+    def _softmax(self, logits: Float[Array, "chunk vocabulary"], targets: Int[Array, " chunk"]) -> _Softmax:
+        own_peak = logits.max(-1)
+        is_target = jnp.arange(logits.shape[1]) == targets[:, None]
+        others = jnp.where(is_target, 0, jnp.exp(logits - own_peak[:, None]))
+        own_target = jnp.take_along_axis(logits, targets[:, None], 1, mode="fill", fill_value=-jnp.inf)[:, 0]
+
+        statistics = jnp.stack([own_peak, others.sum(-1), own_target])
+        peaks, sums, target = self.groups.gather(statistics[None]).swapaxes(0, 1)
+        peak, target = peaks.max(0), target.max(0)
+        total = (sums * jnp.exp(peaks - peak)).sum(0) + jnp.exp(target - peak)
+        return _Softmax(target - peak - jnp.log(total), target < peak, others, jnp.exp(own_peak - peak) / total)
 
     def __call__(
         self,
@@ -71,18 +79,22 @@ class _Scorer:
             scores, d_head, d_hidden = results
             tokens = chunks[index]
             rows, wanted = (values.at[tokens].get(mode="fill", fill_value=0) for values in (hidden, targets))
-            logits = linear(rows, head, jnp.float32) / self.temperature
-            peak, log_total, target = self._statistics(logits, wanted)
-            scores = scores.at[tokens].set(jnp.stack([target - log_total, target < peak], -1), mode="drop")
+            softmax = self._softmax(linear(rows, head, jnp.float32) / self.temperature, wanted)
+            scores = scores.at[tokens].set(jnp.stack([softmax.logprob, softmax.wrong], -1), mode="drop")
             if d_logprobs is None or d_hidden is None:
                 return _Results(scores, None, None)
 
-            is_target = jnp.arange(len(head)) == wanted[:, None]
-            factor = d_logprobs.at[tokens].get(mode="fill", fill_value=0)[:, None] / self.temperature
-            d_logits = (factor * (is_target - jnp.exp(logits - log_total[:, None]))).astype(head.dtype)
+            # A logit's gradient is 1 - p for the target and -p for the others. Scaling the rows in place of `others`
+            # spares a pass over the logits.
+            factor = d_logprobs.at[tokens].get(mode="fill", fill_value=0) / self.temperature
+            d_target, d_others = -(factor * jnp.expm1(softmax.logprob))[:, None], -(factor * softmax.scale)[:, None]
+            others = softmax.others.astype(head.dtype)
+            d_rows = d_others * jnp.matmul(others, head, preferred_element_type=jnp.float32)
+            d_rows += d_target * head.at[wanted].get(mode="fill", fill_value=0)
             if d_head is not None:
-                d_head += jnp.einsum("tv,tw->vw", d_logits, rows, preferred_element_type=jnp.float32)
-            return _Results(scores, d_head, d_hidden.at[tokens].set(d_logits @ head, mode="drop"))
+                d_head += jnp.matmul(others.T, (d_others * rows).astype(head.dtype), preferred_element_type=jnp.float32)
+                d_head = d_head.at[wanted].add(d_target * rows, mode="drop")
+            return _Results(scores, d_head, d_hidden.at[tokens].set(d_rows.astype(hidden.dtype), mode="drop"))
 
         results = _Results(
             scores=jnp.zeros((len(mask), 2)),

@@ -6,6 +6,7 @@ tile's width, and each row keeps only its own expert's columns of the first prod
 
 import jax.numpy as jnp
 from einops import rearrange
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
 from omni_jax.ops.grouped_matmul import grouped_matmul, supports
@@ -26,6 +27,7 @@ def grouped_low_rank(
     unused = (0, width - together * rank)
     a = jnp.pad(rearrange(a, "(g e) r i -> g (e r) i", e=together), ((0, 0), unused, (0, 0)))
     b = jnp.pad(rearrange(b, "(g e) o r -> g o (e r)", e=together), ((0, 0), (0, 0), unused))
+    b = checkpoint_name(b, "small")  # or the backward pass would transpose it again
     group_sizes = sizes.reshape(-1, together).sum(1)
 
     expert = (jnp.arange(len(rows))[:, None] >= jnp.cumsum(sizes)).sum(1, keepdims=True)
