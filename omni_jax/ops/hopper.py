@@ -25,6 +25,7 @@ def pipeline(
     steps: tuple[Any, ...],
     blocks: Sequence[plgpu.BlockSpec],
     stages: int,
+    loader_registers: int = 24,  # leaves each multiplier 240
 ) -> Any:
     """Each multiplying warpgroup runs `multiplier(run_steps)`; `run_steps(carry)` folds `step` over the blocks."""
     return plgpu.emit_pipeline_warp_specialized(
@@ -35,7 +36,7 @@ def pipeline(
         compute_context=multiplier,  # type: ignore[arg-type]
         num_compute_wgs=MULTIPLIERS,
         wg_axis="warpgroup",
-        memory_registers=24,  # leaves each multiplier 240
+        memory_registers=loader_registers,
     )
 
 

@@ -45,6 +45,20 @@ def on_hopper() -> bool:
     return compute_capability()[0] == 9
 
 
+def on_ampere() -> bool:
+    """Or on Ada, such as the L4, whose instructions are the same."""
+    return compute_capability()[0] == 8
+
+
+def on_blackwell() -> bool:
+    """The B200 and its kin. The desktop chips of that name have no tensor memory."""
+    return compute_capability()[0] == 10
+
+
+def has_mma() -> bool:
+    return compute_capability() >= (8, 0)
+
+
 def on_tpu() -> bool:
     device = jax.sharding.get_abstract_mesh().abstract_device
     return device is not None and device.platform == "tpu"

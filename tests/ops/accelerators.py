@@ -49,7 +49,19 @@ def tracing_for(chip, cores=1):
 
 
 @contextlib.contextmanager
-def gpu_interpreter():
+def mma_as_a_dot():
+    """The interpreter has no `mma`, and no layouts of registers."""
+
+    def dot(total, left, right):
+        return total + jnp.dot(left, right, preferred_element_type=jnp.float32)
+
+    with mock.patch.object(plgpu, "mma", dot), mock.patch("omni_jax.ops.mma._as_left_operand", lambda values: values):
+        yield
+
+
+@contextlib.contextmanager
+def gpu_interpreter(chip="h100"):
+    """It copies as TMA does, so it runs an older chip's kernel as a newer chip would."""
     wgmma = plgpu.wgmma
 
     def wgmma_from_anywhere(total, left, right):
@@ -72,8 +84,9 @@ def gpu_interpreter():
         mock.patch.object(Races, "check_read", unless_in_registers(Races.check_read)),
         mock.patch.object(Races, "check_write", unless_in_registers(Races.check_write)),
         mock.patch.object(plgpu, "wgmma", wgmma_from_anywhere),
+        mma_as_a_dot(),
         plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)),
-        tracing_for("h100", cores=2),
+        tracing_for(chip, cores=2),
     ):
         yield
     assert not gpu_callbacks.get_races().races_found

@@ -9,17 +9,25 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from omni_jax.ops.kernels import Kernel, KernelTable, on_hopper, on_tpu
+from omni_jax.ops.kernels import Kernel, KernelTable, has_mma, on_blackwell, on_hopper, on_tpu
 
 
 def _whole_tiles(inputs: int, outputs: int, dtype: DTypeLike) -> bool:
     return all(width >= 128 and width % 64 == 0 for width in (inputs, outputs)) and jnp.dtype(dtype) == jnp.bfloat16
 
 
+def _half_tiles(inputs: int, outputs: int, dtype: DTypeLike) -> bool:
+    """One side may be as narrow as 64, as an adapter's rank is."""
+    narrow, wide = sorted((inputs, outputs))
+    return _whole_tiles(128 if narrow == 64 else narrow, wide, dtype)
+
+
 KERNELS = KernelTable(
     __name__,
     {
-        "mosaic_gpu": Kernel("mosaic_gpu", on_hopper, _whole_tiles),
+        "mosaic_gpu": Kernel("mosaic_gpu", on_hopper, _half_tiles),
+        "tcgen05": Kernel("tcgen05", on_blackwell, _whole_tiles),
+        "mma": Kernel("mma", has_mma, _whole_tiles),
         "mosaic_tpu": Kernel("mosaic_tpu", on_tpu, _whole_tiles),
         "xla": Kernel("xla"),
     },

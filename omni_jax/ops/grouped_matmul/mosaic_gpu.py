@@ -16,6 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from omni_jax.ops.grouped_matmul.rows import DECODING_ROWS, keep_rows, pad_rows, store_rows
 from omni_jax.ops.grouped_matmul.tiles import RowTiles, row_tiles
 from omni_jax.ops.hopper import ALIGNMENT, MULTIPLIERS, WARPGROUP_ROWS, launch, pipeline, swizzled
 
@@ -40,7 +41,6 @@ BLOCKS = {
     "wide": Blocks(Tiling(columns=256, depth=64, stages=3), Tiling(columns=128, depth=64, stages=5)),
     "narrow": Blocks(Tiling(columns=128, depth=64, stages=5), Tiling(columns=64, depth=128, stages=4)),
 }
-_DECODING_ROWS = 64
 _TILE_ROWS = MULTIPLIERS * WARPGROUP_ROWS
 _PART_COLUMNS = 64  # pass through registers or a store buffer at once
 
@@ -57,6 +57,10 @@ class _Tile(NamedTuple):
 
 def _block(shape: tuple[Any, ...], index: Callable[[Array], tuple[Any, ...]]) -> plgpu.BlockSpec:
     return plgpu.BlockSpec(shape, index, transforms=swizzled(shape[1], jnp.bfloat16))
+
+
+def _copy_out(source: Ref, target: Ref) -> None:
+    plgpu.copy_smem_to_gmem(source, target, commit_group=False)
 
 
 def _own_rows() -> pl.Slice:
@@ -84,7 +88,7 @@ def _for_tiles(grid: tuple[Any, ...], describe: Callable[..., _Tile], tiling: Ti
         def multiplier(run_steps: Callable[[Ref], Ref]) -> None:
             pl.run_scoped(partial(sum_and_store, run_steps), plgpu.ACC((WARPGROUP_ROWS, tiling.columns)))
 
-        return pipeline(step, multiplier, (tile.steps,), tile.specs, tiling.stages)
+        return pipeline(step, multiplier, (tile.steps,), tile.specs, tiling.stages, loader_registers=40)
 
     def walk(buffers: Any) -> None:
         @plgpu.nd_loop(grid, collective_axes="core")
@@ -107,21 +111,6 @@ def _on_every_core(
     return launch(body, name, result, {"core": cores}, staging=staging, **scratch)
 
 
-def _pad_rows(array: Float[Array, "rows width"], at_least: int) -> Float[Array, "padded width"]:
-    return jnp.pad(array, ((0, max(at_least - len(array), -len(array) % ALIGNMENT)), (0, 0)))
-
-
-def _store_rows(source: Ref, target: Ref, first: Array, start: Array, stop: Array, columns: pl.Slice) -> None:
-    """`source` begins at row `first`. A copy's size is static, so there is one for each binary digit of the count."""
-    start = jnp.maximum(start, first)
-    count = jnp.maximum(jnp.minimum(stop, first + WARPGROUP_ROWS) - start, 0)
-    for digit in range(WARPGROUP_ROWS.bit_length()):
-        size = 1 << digit
-        row = start + (count & (size - 1))
-        parts = source.at[pl.ds(row - first, size)], target.at[pl.ds(row, size), columns]
-        pl.when((count & size) != 0)(partial(plgpu.copy_smem_to_gmem, *parts, commit_group=False))
-
-
 def rows_by_weight(
     rows: Float[Array, "rows k"],
     weight: Float[Array, "groups _ _"],
@@ -131,8 +120,8 @@ def rows_by_weight(
 ) -> Float[Array, "rows n"]:
     """`weight` is [groups, n, k] with `transpose`, and [groups, k, n] without."""
     (count, depth), width = rows.shape, weight.shape[1 if transpose else 2]
-    tiling = blocks.decoding if count <= _DECODING_ROWS else blocks.training
-    tiling = tiling._replace(columns=min(tiling.columns, width))
+    tiling = blocks.decoding if count <= DECODING_ROWS else blocks.training
+    tiling = tiling._replace(columns=min(tiling.columns, width), depth=min(tiling.depth, depth))
     order = -1 if transpose else 1
 
     def body(rows: Ref, weight: Ref, tiles: RowTiles, result: Ref, staging: Ref) -> None:
@@ -145,7 +134,7 @@ def rows_by_weight(
             def store(part: Ref, column: int) -> None:
                 columns = pl.ds(column_tile * tiling.columns + column, _PART_COLUMNS)
                 own_first = first + _own_rows().start
-                pl.when(columns.start < width)(lambda: _store_rows(part, result, own_first, start, stop, columns))
+                pl.when(columns.start < width)(lambda: store_rows(_copy_out, part, result, own_first, start, stop, columns))
 
             specs = (
                 _block((pl.Element(_TILE_ROWS), tiling.depth), lambda step: (first, step)),
@@ -155,17 +144,9 @@ def rows_by_weight(
 
         _for_tiles((tiles.used[0], pl.cdiv(width, tiling.columns)), describe, tiling, staging)
 
-    rows = _pad_rows(rows, _TILE_ROWS)
+    rows = pad_rows(rows, _TILE_ROWS)
     kernel = _on_every_core(body, "rows_by_weight", jax.ShapeDtypeStruct((len(rows), width), rows.dtype), row_unit=1)
     return kernel(rows, weight.astype(rows.dtype), row_tiles(group_sizes, count, _TILE_ROWS, ALIGNMENT))[:count]
-
-
-def _keep_rows(block: Ref, start: Array, stop: Array) -> None:
-    for column in range(0, block.shape[1], _PART_COLUMNS):
-        part = block.at[:, column : column + _PART_COLUMNS]
-        row = plgpu.broadcasted_iota(jnp.int32, part.shape, 0, layout=plgpu.Layout.WGMMA)
-        part[...] = jnp.where((row >= start) & (row < stop), part[...], 0)
-    plgpu.commit_smem()
 
 
 def rows_by_rows(
@@ -176,6 +157,8 @@ def rows_by_rows(
     blocks: Blocks,
 ) -> Float[Array, "groups m n"]:
     groups, height, width = len(group_sizes), left.shape[1], right.shape[1]
+    if height < _TILE_ROWS:  # only a tile's columns can be fewer
+        return rows_by_rows(right, left, group_sizes, dtype, blocks).mT
     tiling = blocks.training._replace(columns=min(blocks.training.columns, width))
 
     def body(left: Ref, right: Ref, edges: Ref, result: Ref, staging: Ref, cleaned: Ref) -> None:
@@ -185,12 +168,12 @@ def rows_by_rows(
 
             def accumulate(step: Array, total: Ref, left: Ref, right: Ref) -> None:
                 row, left = first + step * tiling.depth, left.at[:, _own_rows()]
-                pl.when((row < start) | (row + tiling.depth > stop))(lambda: _keep_rows(left, start - row, stop - row))
+                pl.when((row < start) | (row + tiling.depth > stop))(lambda: keep_rows(left, start - row, stop - row))
 
                 # Zeros on the left hide another group's rows, but not the NaN that may follow the last group.
                 @pl.when(row + tiling.depth > end)
                 def _() -> None:
-                    pl.when(jax.lax.axis_index("warpgroup") == 0)(lambda: _keep_rows(right, start - row, stop - row))
+                    pl.when(jax.lax.axis_index("warpgroup") == 0)(lambda: keep_rows(right, start - row, stop - row))
                     plgpu.barrier_arrive(cleaned)
                     plgpu.barrier_wait(cleaned)
 
@@ -199,7 +182,7 @@ def rows_by_rows(
             def store(part: Ref, column: int) -> None:
                 rows = pl.ds(row_tile * _TILE_ROWS + _own_rows().start, WARPGROUP_ROWS)
                 columns = pl.ds(column_tile * tiling.columns + column, _PART_COLUMNS)
-                copy = partial(plgpu.copy_smem_to_gmem, part, result.at[group, rows, columns], commit_group=False)
+                copy = partial(_copy_out, part, result.at[group, rows, columns])
                 pl.when((rows.start < height) & (columns.start < width))(copy)
 
             specs = (
@@ -216,4 +199,4 @@ def rows_by_rows(
     result = jax.ShapeDtypeStruct((groups, height, width), dtype)
     kernel = _on_every_core(body, "rows_by_rows", result, ALIGNMENT, cleaned=plgpu.Barrier(num_arrivals=MULTIPLIERS))
     edges = jnp.cumulative_sum(group_sizes, include_initial=True)
-    return kernel(_pad_rows(left, tiling.depth), _pad_rows(right, tiling.depth), edges)
+    return kernel(pad_rows(left, tiling.depth), pad_rows(right, tiling.depth), edges)
