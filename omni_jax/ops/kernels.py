@@ -14,8 +14,6 @@ import jax
 
 from omni_jax.hardware import CHIPS
 
-type MatmulKernel = str
-
 _DEFAULT = "default"
 
 

@@ -24,6 +24,10 @@ type Ref = Any
 _WIDEST_SWIZZLE = 64  # columns; shared memory is sliced only between swizzled tiles
 
 
+def _has_tma() -> bool:
+    return compute_capability() >= (9, 0)
+
+
 def sum_layout(row_warps: int = 4) -> Any:
     """The four warps split the rows `row_warps` ways, and the columns by what is left. With 4 it is wgmma's layout."""
     return plgpu.Layout.MMA_ACC(jnp.bfloat16, m_warps=row_warps)
@@ -51,13 +55,29 @@ def _as_left_operand(values: Float[Array, "m k"]) -> Float[Array, "m k"]:
     """Both layouts give each thread the same entries, so no data moves. Pallas has no cast between them."""
     layout = plgpu.Layout.MMA_LHS(values.dtype)
 
-    @plgpu.inline_mgpu(arg_types=(sum_layout(),), return_type=plgpu.ShapeDtypeStruct(values.shape, values.dtype, layout))
+    @plgpu.inline_mgpu(
+        arg_types=(sum_layout(),), return_type=plgpu.ShapeDtypeStruct(values.shape, values.dtype, layout)
+    )
     def renamed(_: Any, array: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
         target = layout.to_mgpu()
         registers = array.registers.reshape(target.registers_shape(array.shape))
         return mgpu.FragmentedArray(_registers=registers, _layout=target, _is_signed=None)
 
     return renamed(values)
+
+
+def load(sources: Sequence[Ref], targets: Sequence[Ref]) -> None:
+    """Copy from HBM to shared memory, and wait."""
+
+    def copy(*barrier: Ref) -> None:
+        for source, target in zip(sources, targets, strict=True):
+            plgpu.copy_gmem_to_smem(source, target, *barrier, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
+        plgpu.barrier_wait(*barrier) if barrier else plgpu.wait_gmem_to_smem(0)
+
+    if _has_tma():
+        pl.run_scoped(copy, plgpu.Barrier(num_arrivals=len(sources)))
+    else:
+        copy()
 
 
 def store(target: Ref, values: Array) -> None:
@@ -70,7 +90,7 @@ def store(target: Ref, values: Array) -> None:
 
 def publish() -> None:
     """Order our use of shared memory before that of TMA and the tensor cores, which run beside us since Hopper."""
-    if compute_capability() >= (9, 0):
+    if _has_tma():
         plgpu.commit_smem()
 
 
@@ -86,7 +106,12 @@ def block(shape: tuple[int, int], corner: Callable[..., tuple[Any, Any]], dtype:
 
 
 def fold(
-    step: Callable[..., Any], steps: tuple[Any, ...], blocks: Sequence[Any], operands: Sequence[Ref], stages: int, first: Any
+    step: Callable[..., Any],
+    steps: tuple[Any, ...],
+    blocks: Sequence[Any],
+    operands: Sequence[Ref],
+    stages: int,
+    first: Any,
 ) -> Any:
     """Fold `step(index, *blocks, carry)` over the operands' blocks, which are loaded `stages` steps ahead."""
 

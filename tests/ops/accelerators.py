@@ -60,7 +60,7 @@ def mma_as_a_dot():
 
 
 @contextlib.contextmanager
-def gpu_interpreter(chip="h100"):
+def gpu_interpreter(chip="h100", cores=2):
     """It copies as TMA does, so it runs an older chip's kernel as a newer chip would."""
     wgmma = plgpu.wgmma
 
@@ -86,7 +86,7 @@ def gpu_interpreter(chip="h100"):
         mock.patch.object(plgpu, "wgmma", wgmma_from_anywhere),
         mma_as_a_dot(),
         plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)),
-        tracing_for(chip, cores=2),
+        tracing_for(chip, cores),
     ):
         yield
     assert not gpu_callbacks.get_races().races_found

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 from omni_jax.errors import UserError
-from omni_jax.ops.attention import attend, supports
+from omni_jax.ops.attention import KERNELS, attend, supports
 from omni_jax.ops.attention.cached import KeyValues, attend_cached
 from omni_jax.ops.attention.ranges import KeyRanges, segment_ranges
 from omni_jax.ops.attention.xla import blockwise_attention
 from omni_jax.sharding import TOKENS, shard
-from tests.ops.accelerators import compile_without_spills, gpu_interpreter, lower_for
+from tests.ops.accelerators import compile_without_spills, gpu_interpreter, lower_for, tracing_for
 from tests.support import assert_trees_close, on_mesh
 
 FLOAT32, BFLOAT16 = 1e-5, 2**-6
@@ -117,7 +117,7 @@ def test_splash_skips_other_documents(monkeypatch):
     assert np.isfinite(np.asarray(function(*between_nans()), np.float32)[:, 0, 128:256]).all()
 
 
-def hopper_forward(query, key, value, *, k_start, k_end, logits_scale, **_):
+def library_forward(query, key, value, *, k_start, k_end, logits_scale, **_):
     """Stands in for the library's forward kernel, whose named barriers the interpreter cannot run."""
     position = jnp.arange(len(key))
     visible = (position >= k_start[..., None]) & (position < k_end[..., None])
@@ -130,7 +130,7 @@ def hopper_forward(query, key, value, *, k_start, k_end, logits_scale, **_):
 
 @pytest.mark.parametrize("kernel", ["xla", "mosaic_gpu"])
 def test_each_row_reads_only_its_own_cache(kernel, monkeypatch):
-    monkeypatch.setattr("omni_jax.ops.attention.hopper.hopper.flash_attention_kernel", hopper_forward)
+    monkeypatch.setattr("omni_jax.ops.attention.hopper.library.flash_attention_kernel", library_forward)
     whole = packed(128, [128], [70], [100])
     query, key, value, _ = inputs(whole, 4, 2, 64)
     cache, outputs = KeyValues(*np.zeros((2, 3, 300, 2, 64), np.float32), np.zeros(3, np.int32)), []
@@ -142,34 +142,58 @@ def test_each_row_reads_only_its_own_cache(kernel, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("causal", "heads", "kv_heads", "size"), [(True, 4, 2, 128), (False, 1, 1, 80)])
-def test_hopper_gradients_equal_dense(causal, heads, kv_heads, size, monkeypatch):
-    from omni_jax.ops.attention.hopper import BLOCKS, flash_attention, hopper
+@pytest.mark.parametrize("kernel", ["mosaic_gpu", "mma"])
+@pytest.mark.parametrize(("causal", "heads", "kv_heads", "size"), [(True, 8, 2, 128), (False, 1, 1, 80)])
+def test_gpu_gradients_equal_dense(kernel, causal, heads, kv_heads, size, monkeypatch):
+    from omni_jax.ops.attention.flash import flash_attention
 
-    monkeypatch.setattr(hopper, "flash_attention_kernel", hopper_forward)
-    segment_ids = packed(320, [150, 3, 160]) if causal else packed(320, [310], [7, 1, 150, 130])
+    blocks = KERNELS.blocks(kernel)
+    monkeypatch.setattr(blocks.library, "flash_attention_kernel", library_forward)
+    segment_ids = packed(250, [140, 3, 100]) if causal else packed(320, [310], [7, 1, 150, 130])
     arrays = inputs(segment_ids, heads, kv_heads, size, jnp.bfloat16)
     expected = reference(arrays, visible_pairs(segment_ids, causal))
 
     def flash(query, key, value):
-        return flash_attention(query, key, value, segment_ranges(segment_ids, causal), causal, BLOCKS["default"])
+        return flash_attention(query, key, value, segment_ranges(segment_ids, causal), causal, blocks)
 
-    with gpu_interpreter():
+    with gpu_interpreter(cores=4):  # two programs then share a key's four query heads
         assert_trees_close(jax.jit(partial(with_gradients, flash))(*arrays), expected, BFLOAT16)
 
 
 @pytest.mark.slow
-def test_hopper_gradients_skip_other_documents():
-    from omni_jax.ops.attention.hopper import BLOCKS
-    from omni_jax.ops.attention.hopper_backward import attention_gradients
+@pytest.mark.parametrize("kernel", ["mosaic_gpu", "mma"])
+def test_gpu_gradients_skip_other_documents(kernel):
+    from omni_jax.ops.attention.backward import attention_gradients
 
     *arrays, segment_ids = between_nans()
     query, key, value, d_output = (array[0] for array in arrays)
     ranges = jax.tree.map(lambda bound: np.asarray(bound)[0], segment_ranges(segment_ids, causal=False))
     with gpu_interpreter():
-        function = jax.jit(partial(attention_gradients, causal=False, streaming=BLOCKS["default"][1:]))
+        function = jax.jit(partial(attention_gradients, causal=False, streaming=KERNELS.blocks(kernel).backward))
         gradients = np.asarray(function(query, key, value, ranges, value, np.zeros((1, 384)), d_output), np.float32)
     assert np.isfinite(gradients[:, 128:256]).all()
+
+
+@pytest.mark.parametrize(("time", "cores", "splits"), [(4096, 132, 4), (65_536, 132, 1), (128, 132, 16), (256, 4, 2)])
+def test_query_heads_are_split_until_every_multiprocessor_has_work(time, cores, splits):
+    from omni_jax.ops.attention.backward import head_splits
+
+    with tracing_for("h100", cores):
+        assert head_splits(time, 32, 2) == splits
+
+
+def test_xla_visits_every_block_of_a_short_row_on_an_accelerator():
+    segment_ids = packed(1500, [1100, 390], [30, 1470])
+    arrays = inputs(segment_ids, 2, 1, 16)
+
+    def xla(query, key, value):
+        return blockwise_attention(query, key, value, segment_ranges(segment_ids, causal=True))
+
+    with tracing_for("t4"):
+        program = jax.make_jaxpr(partial(with_gradients, xla))(*arrays)
+        actual = jax.jit(partial(with_gradients, xla))(*arrays)
+    assert "while" not in str(program)
+    assert_trees_close(actual, reference(arrays, visible_pairs(segment_ids, causal=True)), FLOAT32)
 
 
 def test_unsupported_heads_are_refused():

@@ -66,7 +66,15 @@ def test_xla_sums_bfloat16_rows_in_float32(weight_dtype):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kernel", "interpreter"), [("mosaic_gpu", gpu_interpreter), ("mosaic_tpu", tpu_interpreter)])
+@pytest.mark.parametrize(
+    ("kernel", "interpreter"),
+    [
+        ("mosaic_gpu", gpu_interpreter),
+        ("mma", gpu_interpreter),
+        ("tcgen05", partial(gpu_interpreter, "b200")),
+        ("mosaic_tpu", tpu_interpreter),
+    ],
+)
 @pytest.mark.parametrize(
     ("count", "sizes", "weight_dtype"),
     [(403, [3, 0, 330, 41], jnp.float32), (6, [0, 1, 0, 4], jnp.bfloat16), (403, [0, 0, 0, 0], jnp.float32)],
@@ -76,9 +84,23 @@ def test_kernels_equal_a_product_for_each_group(kernel, interpreter, count, size
         check(kernel, count, sizes, inputs=320, outputs=192, dtype=jnp.bfloat16, weight_dtype=weight_dtype)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("kernel", ["mma", "tcgen05/wide"])
+def test_a_last_block_that_slides_back_counts_each_row_once(kernel):
+    with gpu_interpreter("b200"):
+        check(kernel, 144, [9, 135], inputs=128, outputs=320, dtype=jnp.bfloat16)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("inputs", "outputs"), [(192, 64), (64, 192)])
+def test_hopper_takes_an_adapters_width(inputs, outputs):
+    with gpu_interpreter():
+        check("mosaic_gpu", 150, [3, 0, 140], inputs, outputs, dtype=jnp.bfloat16)
+
+
 def test_unsupported_shapes_are_refused():
     assert supports("xla", 3, 5, jnp.float32)
-    for kernel in ("mosaic_gpu", "mosaic_tpu"):
+    for kernel in ("mosaic_gpu", "mma", "tcgen05", "mosaic_tpu"):
         assert supports(kernel, 2688, 1856, jnp.bfloat16)
         assert not supports(kernel, 2688, 16, jnp.bfloat16)
         assert not supports(kernel, 2688, 1856, jnp.float32)

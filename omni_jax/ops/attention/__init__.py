@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from omni_jax.ops.attention.ranges import segment_ranges
 from omni_jax.ops.attention.xla import blockwise_attention
-from omni_jax.ops.kernels import Kernel, KernelTable, name_of, on_hopper, on_tpu
+from omni_jax.ops.kernels import Kernel, KernelTable, name_of, on_ampere, on_blackwell, on_hopper, on_tpu
 from omni_jax.sharding import ROWS, TIME, TOKENS, WHOLE_TIME, axis_size, dividing, shard
 
 
@@ -25,6 +25,8 @@ KERNELS = KernelTable(
     __name__,
     {
         "mosaic_gpu": Kernel("hopper", on_hopper, _fits_gpu_tiles),
+        "tcgen05": Kernel("blackwell", on_blackwell, _fits_gpu_tiles),
+        "mma": Kernel("ampere", on_ampere, _fits_gpu_tiles),
         "splash": Kernel("splash", on_tpu, _fits_tiles),
         "splash_interpret": Kernel("splash", only_on_request=True),
         "xla": Kernel("xla"),
@@ -78,7 +80,9 @@ def attend(
             return module.splash_attention(
                 query, key, value, segment_ids, causal, blocks, longest=longest, interpret=name != "splash"
             )
-        return module.flash_attention(query, key, value, ranges, causal, blocks)
+        from omni_jax.ops.attention.flash import flash_attention  # slow to import
+
+        return flash_attention(query, key, value, ranges, causal, blocks)
 
     key, value = (repeat_kv_heads(array, query.shape[2]) for array in (key, value))
     query, key, value = (shard(array, WHOLE_TIME) for array in (query, key, value))

@@ -12,6 +12,7 @@ from omni_jax.ops.attention.xla import blockwise_attention
 from omni_jax.ops.kernels import name_of
 from omni_jax.sharding import ROWS, TOKENS, WHOLE_TIME, shard
 
+_FLASH_KERNELS = ("mosaic_gpu", "tcgen05", "mma")
 _FLASH_ROWS = 64  # the queries in one of its tiles
 
 
@@ -42,8 +43,10 @@ def attend_cached(
         places = (jnp.arange(len(real))[:, None], jnp.where(real, stops - 1, cache.keys.shape[1]))
         keys, values = (old.at[places].set(new, mode="drop") for old, new in ((cache.keys, key), (cache.values, value)))
         ranges = KeyRanges(jnp.zeros_like(stops), jnp.where(real, stops, 1))
-        if name_of(kernel) == "mosaic_gpu" and query.shape[1] % _FLASH_ROWS == 0:
-            mixed = KERNELS.module(kernel).flash_attention(query, keys, values, ranges, False, KERNELS.blocks(kernel))
+        if name_of(kernel) in _FLASH_KERNELS and query.shape[1] % _FLASH_ROWS == 0:
+            from omni_jax.ops.attention.flash import flash_attention  # slow to import
+
+            mixed = flash_attention(query, keys, values, ranges, False, KERNELS.blocks(kernel))
         else:
             mixed = blockwise_attention(query, keys, values, ranges)
         return mixed, KeyValues(keys, values, stops[:, -1])

@@ -1,5 +1,6 @@
 """Flash attention in plain XLA. It visits only the blocks of keys that a block of queries can see."""
 
+from collections.abc import Callable
 from functools import partial
 
 import jax
@@ -8,16 +9,25 @@ from einops import rearrange
 from jaxtyping import Array, Float
 
 from omni_jax.ops.attention.ranges import KeyRanges
+from omni_jax.ops.costs import noting
 from omni_jax.sharding import on_cpu
 
 _HIDDEN = -1e30
+_SHORT_ROW_BLOCKS = 2
 _einsum = partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 # Axes: r rows, g key heads, m query heads of one key head, q queries, k keys, d head size.
 
 
-def _key_blocks(ranges: KeyRanges, block: int) -> tuple[Array, Array]:
-    return ranges.start.min() // block, -(-ranges.stop.max() // block)
+def _over_key_blocks(
+    visit: Callable[[Array, tuple], tuple], start: tuple, ranges: KeyRanges, keys: int, block: int
+) -> tuple:
+    blocks = -(-keys // block)
+    # On an accelerator each turn of a data-dependent loop waits for the host, and a short row has little to skip.
+    if blocks <= _SHORT_ROW_BLOCKS and not on_cpu():
+        return jax.lax.fori_loop(0, blocks, visit, start)
+    with noting(turns=(blocks + 1) / 2):  # if the keys are one causal document
+        return jax.lax.fori_loop(ranges.start.min() // block, -(-ranges.stop.max() // block), visit, start)
 
 
 def _block_scores(index: Array, query: Array, key: Array, value: Array, ranges: KeyRanges, block: int) -> tuple:
@@ -44,7 +54,7 @@ def _forward(queries: Array, key: Array, value: Array, ranges: KeyRanges, block:
 
         zero = jnp.zeros((*query.shape[:-1], 1))
         start = (jnp.zeros(query.shape), zero + _HIDDEN, zero)
-        output, peak, total = jax.lax.fori_loop(*_key_blocks(ranges, block), visit, start)
+        output, peak, total = _over_key_blocks(visit, start, ranges, key.shape[1], block)
         return (output / total).astype(query.dtype), peak + jnp.log(total)
 
     outputs, log_totals = jax.lax.map(attend_block, (queries, ranges))
@@ -75,7 +85,7 @@ def _backward(block: int, saved: tuple, d_outputs: Array) -> tuple[Array, Array,
             )
 
         start = (jnp.zeros(query.shape), *d_key_value)
-        d_query, d_key, d_value = jax.lax.fori_loop(*_key_blocks(ranges, block), visit, start)
+        d_query, d_key, d_value = _over_key_blocks(visit, start, ranges, key.shape[1], block)
         return (d_key, d_value), d_query.astype(query.dtype)
 
     zeros = (jnp.zeros(key.shape), jnp.zeros(value.shape))
@@ -100,7 +110,9 @@ def blockwise_attention(
     rows, time = query.shape[:2]
     # Small blocks stay in a CPU's cache; an accelerator needs large ones to be busy.
     block = 128 if on_cpu() else 1024
-    if rows > 1 and time > block:  # as one long row, each row skips blocks on its own
+    if rows > 1 and time > (
+        block if on_cpu() else _SHORT_ROW_BLOCKS * block
+    ):  # as one long row, each row skips blocks on its own
         offset = jnp.arange(rows)[:, None] * key.shape[1]
         joined = (query, key, value, KeyRanges(ranges.start + offset, ranges.stop + offset))
         joined = jax.tree.map(lambda array: array.reshape(1, -1, *array.shape[2:]), joined)

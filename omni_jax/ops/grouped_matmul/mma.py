@@ -5,7 +5,7 @@ from typing import NamedTuple
 from jaxtyping import Array
 
 from omni_jax.ops import mma
-from omni_jax.ops.grouped_matmul.tile_programs import Blocks, Ref, Sum, rows_by_rows, rows_by_weight
+from omni_jax.ops.grouped_matmul.tile_programs import PART_COLUMNS, Blocks, Ref, Sum, rows_by_rows, rows_by_weight
 
 __all__ = ["BLOCKS", "rows_by_rows", "rows_by_weight"]
 
@@ -23,7 +23,9 @@ class Tiling(NamedTuple):
             return mma.add_product(total, *tile.factors(index[0], left, right), _ROW_WARPS)
 
         zeros = mma.zeros(tile.shape, _ROW_WARPS)
-        tile.store(mma.fold(step, (tile.steps,), tile.blocks(), tile.operands, self.stages, zeros), 0)
+        total = mma.fold(step, (tile.steps,), tile.blocks(), tile.operands, self.stages, zeros)
+        for column in range(0, self.columns, PART_COLUMNS):
+            tile.store(total[:, column : column + PART_COLUMNS], column)
 
 
 # In training, two programs fit a multiprocessor of an A100 with "default", and of an L4 too with "shallow".

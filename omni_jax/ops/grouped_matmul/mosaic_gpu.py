@@ -134,7 +134,9 @@ def rows_by_weight(
             def store(part: Ref, column: int) -> None:
                 columns = pl.ds(column_tile * tiling.columns + column, _PART_COLUMNS)
                 own_first = first + _own_rows().start
-                pl.when(columns.start < width)(lambda: store_rows(_copy_out, part, result, own_first, start, stop, columns))
+                pl.when(columns.start < width)(
+                    lambda: store_rows(_copy_out, part, result, own_first, start, stop, columns)
+                )
 
             specs = (
                 _block((pl.Element(_TILE_ROWS), tiling.depth), lambda step: (first, step)),

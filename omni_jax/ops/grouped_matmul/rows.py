@@ -23,7 +23,13 @@ def pad_rows(array: Float[Array, "rows width"], at_least: int) -> Float[Array, "
 
 
 def store_rows(
-    copy: Callable[[Ref, Ref], None], source: Ref, target: Ref, first: Array, start: Array, stop: Array, columns: pl.Slice
+    copy: Callable[[Ref, Ref], None],
+    source: Ref,
+    target: Ref,
+    first: Array,
+    start: Array,
+    stop: Array,
+    columns: pl.Slice,
 ) -> None:
     """`source` begins at row `first`. A copy's size is static, so there is one for each binary digit of the count."""
     start = jnp.maximum(start, first)

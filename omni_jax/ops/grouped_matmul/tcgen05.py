@@ -32,7 +32,9 @@ class Tiling(NamedTuple):
                 await_step(step - 1)  # its blocks are released next
 
             blocks, steps = tile.blocks(delay_release=1), jnp.int32(tile.steps)
-            plgpu.emit_pipeline(multiply, grid=(steps,), in_specs=blocks, max_concurrent_steps=self.stages)(*tile.operands)
+            plgpu.emit_pipeline(multiply, grid=(steps,), in_specs=blocks, max_concurrent_steps=self.stages)(
+                *tile.operands
+            )
             await_step(steps - 1)
             for column in range(0, tile.shape[1], PART_COLUMNS):
                 part = plgpu.async_load_tmem(total.at[:, column : column + PART_COLUMNS], layout=plgpu.Layout.TCGEN05)

@@ -1,7 +1,7 @@
 """The grouped products with one program for each tile of the result, in Pallas Mosaic GPU.
 
 How a tile is summed depends on the chip, and is the method `sum_products` of its `Tiling`. No block may reach past an
-array's edge, so the last tile of an axis slides back over its neighbour, and both write the same values there.
+array's edge, so the last tile of an axis slides back over its neighbour, and stores only what is its own.
 """
 
 from collections.abc import Callable
@@ -22,7 +22,7 @@ from omni_jax.ops.hopper import ALIGNMENT
 
 type Ref = Any
 
-PART_COLUMNS = 128  # are stored at once: one for each thread, when a single row is left
+PART_COLUMNS = 64  # are stored at once; every width is a multiple
 _SKEW = 8  # spare columns, which put the rows of a buffer in different banks of shared memory
 
 
@@ -46,7 +46,7 @@ class Tiling(Protocol):
     @property
     def rows(self) -> int: ...
     @property
-    def columns(self) -> int: ...  # a multiple of PART_COLUMNS
+    def columns(self) -> int: ...  # 128 or 256
     @property
     def depth(self) -> int: ...  # of one step along the summed axis; 32 or 64
 
@@ -64,7 +64,28 @@ def _slid(index: Array, size: int, limit: int, unit: int) -> Array:
 
 
 def _tile_columns(tiling: Tiling, width: int) -> int:
-    return min(tiling.columns, width - width % PART_COLUMNS)
+    return min(tiling.columns, width - width % 128)
+
+
+def _copy(source: Ref, target: Ref) -> None:
+    if source.shape[0] > 1:
+        target[...] = source[...]
+    else:  # fewer values than threads, which takes a layout that repeats them
+        mma.store(target.at[0], plgpu.load(source.at[0], layout=plgpu.Layout.WGMMA.reduce(1), optimized=False))
+
+
+def _store(
+    target: Ref, corner: tuple[Array, Array], rows: tuple[Array, Array], own_column: Array, part: Array, column: int
+) -> None:
+    """Of the tile at `corner`, keep the range `rows`, and the columns from `own_column` on."""
+
+    def through(buffer: Ref) -> None:
+        staging = buffer.at[:, :PART_COLUMNS]
+        mma.store(staging, part.astype(target.dtype))
+        store_rows(_copy, staging, target, corner[0], *rows, pl.ds(corner[1] + column, PART_COLUMNS))
+
+    buffer = plgpu.SMEM((len(part), PART_COLUMNS + _SKEW), target.dtype)
+    pl.when(corner[1] + column >= own_column)(lambda: pl.run_scoped(through, buffer))
 
 
 def rows_by_weight(
@@ -82,20 +103,8 @@ def rows_by_weight(
     def body(rows: Ref, weight: Ref, tiles: RowTiles, result: Ref) -> None:
         index = jax.lax.axis_index("row_tile")
         first = _slid(tiles.first[index], tiling.rows, rows.shape[0], ALIGNMENT)
-        first_column = _slid(jax.lax.axis_index("column_tile") * columns, columns, width, 64)
-
-        def store_through(part: Array, column: int, buffer: Ref) -> None:
-            def copy(source: Ref, target: Ref) -> None:
-                target[...] = source[...]
-
-            staging = buffer.at[:, :PART_COLUMNS]
-            mma.store(staging, part.astype(result.dtype))
-            own = pl.ds(first_column + column, PART_COLUMNS)
-            store_rows(copy, staging, result, first, tiles.start[index], tiles.stop[index], own)
-
-        def store(part: Array, column: int) -> None:
-            buffer = plgpu.SMEM((tiling.rows, PART_COLUMNS + _SKEW), result.dtype)
-            pl.run_scoped(partial(store_through, part, column), buffer)
+        own_column = jax.lax.axis_index("column_tile") * columns
+        first_column = _slid(own_column, columns, width, PART_COLUMNS)
 
         @pl.when(index < tiles.used[0])
         def _() -> None:
@@ -109,7 +118,9 @@ def rows_by_weight(
                     lambda step: (step * tiling.depth, first_column)[::order],
                 ),
                 factors=lambda _, left, right: (left, right.T if transpose else right),
-                store=store,
+                store=partial(
+                    _store, result, (first, first_column), (tiles.start[index], tiles.stop[index]), own_column
+                ),
             )
             tiling.sum_products(tile)
 
@@ -132,8 +143,10 @@ def rows_by_rows(
 
     def body(left: Ref, right: Ref, edges: Ref, result: Ref) -> None:
         group = jax.lax.axis_index("group")
-        top = _slid(jax.lax.axis_index("row_tile") * tiling.rows, tiling.rows, height, 64)
-        first_column = _slid(jax.lax.axis_index("column_tile") * columns, columns, width, 64)
+        own_top = jax.lax.axis_index("row_tile") * tiling.rows
+        top = _slid(own_top, tiling.rows, height, PART_COLUMNS)
+        own_column = jax.lax.axis_index("column_tile") * columns
+        first_column = _slid(own_column, columns, width, PART_COLUMNS)
         start, stop = edges[group], edges[group + 1]
         first = start - jax.lax.rem(start, ALIGNMENT)
 
@@ -151,10 +164,6 @@ def rows_by_rows(
 
             return left.T, right
 
-        def store(part: Array, column: int) -> None:
-            own = result.at[group, pl.ds(top, tiling.rows), pl.ds(first_column + column, PART_COLUMNS)]
-            mma.store(own, part.astype(dtype))
-
         tile = Sum(
             shape=(tiling.rows, columns),
             steps=jnp.where(stop > start, pl.cdiv(stop - first, tiling.depth), 0),
@@ -162,7 +171,7 @@ def rows_by_rows(
             block_shapes=((tiling.depth, tiling.rows), (tiling.depth, columns)),
             corners=(lambda step: (row(step), top), lambda step: (row(step), first_column)),
             factors=factors,
-            store=store,
+            store=partial(_store, result.at[group], (top, first_column), (own_top, height), own_column),
         )
         tiling.sum_products(tile)
 
