@@ -64,6 +64,8 @@ def test_a_tpu_plan_of_a_dataset_is_marked_as_an_estimate(tmp_path, capsys):
     assert (result["method"], result["fits"], result["mesh"]["data"]) == ("estimated", True, 4)
     assert result["peak_bytes_per_device"] == sum(result["memory"].values())
     assert result["memory"]["optimiser moments"] == pytest.approx(2 * result["memory"]["trained weights"], rel=0.01)
+    assert result["estimated_step_seconds"] == pytest.approx(sum(result["seconds"].values()))
+    assert result["estimated_tokens_per_second"] > 0 == result["host_waits"]
     assert "estimated" in capsys.readouterr().out
 
 
@@ -113,3 +115,19 @@ def test_the_65536_token_program_moves_little_and_holds_no_dense_array(few_layer
     # Nothing outgrows the head but the audio tower's first feature maps, [rows, lanes, time, bands, 256].
     assert not [shape for shape in shapes if np.prod(shape) > 131072 * 2688 and (len(shape), shape[-1]) != (5, 256)]
     assert not [shape for shape in shapes if {4096, 131072} <= set(shape) or shape.count(65536) > 1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("recipe", "hardware", "most_bytes", "most_waits"),
+    [("sft_h100_8", "h100-8", 0, 23), ("lora_h100_1", "h100-1", 0, 3)],
+)
+def test_a_recipes_waste_does_not_rise(recipe, hardware, most_bytes, most_waits, tmp_path):
+    """Every turn of the head's loop counts. Lower these limits when a change lowers the counts."""
+    pytest.importorskip("jax_cuda13_plugin")
+    config = json.loads((RELEASED / "config.json").read_text())["llm_config"]
+    (tmp_path / "config.json").write_text(json.dumps(config | {"hybrid_override_pattern": "MEMEM*E"}))
+    result = plan_job(settings(recipe, tmp_path, hardware))
+    assert result.kernels == Kernels("pallas_gpu", "mosaic_gpu", "mosaic_gpu")
+    assert 0.8 * most_bytes < result.overhead_bytes_per_device <= most_bytes
+    assert 0 < result.host_waits <= most_waits
