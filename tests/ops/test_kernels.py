@@ -21,7 +21,7 @@ def names(dtype=jnp.bfloat16):
     ("chip", "expected"),
     [
         ("h200", ["pallas_gpu xla", "mosaic_gpu xla", "mosaic_gpu mma xla"]),
-        ("b200", ["xla", "tcgen05 xla", "tcgen05 mma xla"]),
+        ("b200", ["pallas_gpu xla", "tcgen05 xla", "tcgen05 mma xla"]),
         ("a100", ["xla", "mma xla", "mma xla"]),
         ("l4", ["xla", "mma xla", "mma xla"]),
         ("t4", ["xla", "xla", "xla"]),

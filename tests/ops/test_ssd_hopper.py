@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from omni_jax.ops.ssd import supports
+from tests.ops.accelerators import mma_as_a_dot
 from tests.ops.test_ssd_oracle import actual, draw, expected, segments
 from tests.support import assert_trees_close
 
@@ -23,6 +24,16 @@ def interpreted(inputs, ids, cotangents, capfd):
 def test_values_and_gradients_equal_the_float64_loop(capfd):
     inputs, cotangents = draw(IDS, groups=2, heads=4, head_size=64, state=128)
     assert_trees_close(interpreted(inputs, IDS, cotangents, capfd), expected(inputs, IDS, cotangents), 1e-5)
+
+
+@pytest.mark.slow
+def test_blackwells_form_equals_the_float64_loop(capfd, monkeypatch):
+    """Its matmuls load their operands, so race detection also covers them."""
+    monkeypatch.setattr("omni_jax.ops.ssd.hopper.tiles.on_blackwell", lambda: True)
+    ids = IDS[:, :250]
+    inputs, cotangents = draw(ids, groups=1, heads=4, head_size=64, state=128)
+    with mma_as_a_dot():
+        assert_trees_close(interpreted(inputs, ids, cotangents, capfd), expected(inputs, ids, cotangents), 1e-5)
 
 
 @pytest.mark.slow

@@ -21,12 +21,17 @@ def _fits_gpu_tiles(head_size: int, dtype: DTypeLike) -> bool:
     return _fits_tiles(head_size, dtype) and jnp.dtype(dtype) == jnp.bfloat16
 
 
+def _runs_ampere_forward() -> bool:
+    """With an older jax, tokamax 0.0.17's kernel calls a function that is not there."""
+    return on_ampere() and jax.__version_info__ >= (0, 12)
+
+
 KERNELS = KernelTable(
     __name__,
     {
         "mosaic_gpu": Kernel("hopper", on_hopper, _fits_gpu_tiles),
         "tcgen05": Kernel("blackwell", on_blackwell, _fits_gpu_tiles),
-        "mma": Kernel("ampere", on_ampere, _fits_gpu_tiles),
+        "mma": Kernel("ampere", _runs_ampere_forward, _fits_gpu_tiles),
         "splash": Kernel("splash", on_tpu, _fits_tiles),
         "splash_interpret": Kernel("splash", only_on_request=True),
         "xla": Kernel("xla"),

@@ -8,7 +8,7 @@ from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from omni_jax.ops.kernels import Kernel, KernelTable, name_of, on_hopper, on_tpu
+from omni_jax.ops.kernels import Kernel, KernelTable, name_of, on_blackwell, on_hopper, on_tpu
 from omni_jax.ops.segments import document_starts
 from omni_jax.ops.ssd import context, recurrence, tpu, xla
 from omni_jax.ops.ssd.steps import Outputs, State, Steps
@@ -30,7 +30,7 @@ def _fits_gpu(heads_per_group: int, head_size: int, state: int, dtype: DTypeLike
 KERNELS = KernelTable(
     "omni_jax.ops.ssd",
     {
-        "pallas_gpu": Kernel("hopper", on_hopper, _fits_gpu),
+        "pallas_gpu": Kernel("hopper", lambda: on_hopper() or on_blackwell(), _fits_gpu),
         "pallas_tpu": Kernel("tpu", on_tpu, _fits_tpu),
         # The GPU's interpreter cannot run inside a step. It also takes float32, for tight checks.
         "pallas_gpu_interpret": Kernel("hopper", lambda: False, lambda *sizes: _fits_gpu(*sizes[:3], jnp.bfloat16)),

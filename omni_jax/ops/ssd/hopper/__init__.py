@@ -1,4 +1,4 @@
-"""The chunked scan as Mosaic GPU kernels for Hopper.
+"""The chunked scan as Mosaic GPU kernels for Hopper. Blackwell runs them too, with `mma` for `wgmma`.
 
 Only the state is sequential, and it is cheap, so each pass is two kernels. `states` walks the chunks and leaves the
 state that enters each; then `outputs` takes all chunks at once. Backwards, `states` walks the other way with the

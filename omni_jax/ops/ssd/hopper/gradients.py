@@ -12,13 +12,25 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from omni_jax.ops.ssd.chunks import Decays
 from omni_jax.ops.ssd.hopper import tiles
-from omni_jax.ops.ssd.hopper.tiles import CHUNK, HALVES, STATE, TILE, Index, Ref, Stream, Tile, matmul, span, spread
+from omni_jax.ops.ssd.hopper.tiles import (
+    CHUNK,
+    HALVES,
+    STATE,
+    TILE,
+    Index,
+    Ref,
+    Stream,
+    Sum,
+    Tile,
+    matmul,
+    span,
+    spread,
+)
 
 DEPTH = 2
 
@@ -93,7 +105,7 @@ def scan_gradients(*refs: Ref) -> None:
     tokens = Stream(token_sources, heads, *scratch.token_ring)
     states = Stream(lambda head: of_head(head, entering_ref, d_leaving_ref), heads, *scratch.state_ring)
 
-    def run(half: int, db: Ref, dc: Ref) -> None:
+    def run(half: int, db: Sum, dc: Sum) -> None:
         targets, own, own_time = HALVES[half:], span(half), span(2 * chunk + half)
         fetches = half == 1  # it has one tile to the other's two
         if fetches:
@@ -106,8 +118,7 @@ def scan_gradients(*refs: Ref) -> None:
         # Read back, they come two to a register. ptxas would give each converted value its own.
         scores = {t: scratch.mixing[half + t] for t in targets}
 
-        @pl.loop(0, heads)
-        def _(head: Index) -> None:
+        def add_head(head: Index, db: Sum, dc: Sum) -> tuple[Sum, Sum]:
             x, dy, dt, elapsed, from_start, to_end = tokens.wait(head)
             b, c, _ = projections.blocks(0)
             d_scores, mixing = (
@@ -138,31 +149,33 @@ def scan_gradients(*refs: Ref) -> None:
             out.d_to_end[*at, own] = _row_dots(d_weighted, x[own])
             x[own] = tiles.scaled(x, to_end, half)
             plgpu.commit_smem()
-            plgpu.wgmma(db, x.at[own], d_leaving)
+            db = tiles.add_product(db, x.at[own], d_leaving)
 
             # Out of the entering state. This matmul also awaits the one above, which frees our half of x.
             out.d_from_start[*at, own] = _row_dots(matmul((c.at[own], entering.T)), dy[own])
             x[own] = tiles.scaled(dy, from_start, half)
             plgpu.commit_smem()
-            plgpu.wgmma(dc, x.at[own], entering)
+            dc = tiles.add_product(dc, x.at[own], entering)
             if fetches:
                 first, second = (tiles.here(_row_dots(entering[:, span(n)], d_leaving[:, span(n)])) for n in HALVES)
                 out.d_total[at] = first + second
-            plgpu.wgmma_wait(0)
+            tiles.await_products()
             states.release(head, refill=fetches)
             tokens.release(head, refill=fetches)
+            return db, dc
 
-        _add_through_scores(db, dc, projections, scratch, half)
+        db, dc = tiles.fold_sums(add_head, heads, (db, dc))
+        db, dc = _add_through_scores(db, dc, projections, scratch, half)
         for total, ref in ((db[...], out.db), (dc[...], out.dc)):
             for n in HALVES:
                 tile = total[:, n * TILE : (n + 1) * TILE]
                 tiles.send(tile, scratch.mixing.at[2 * half], ref.at[row, own_time, span(2 * group + n)])
         plgpu.wait_smem_to_gmem(0)
 
-    tiles.on_own_half(lambda half: pl.run_scoped(partial(run, half), *[plgpu.ACC((TILE, STATE), jnp.float32)] * 2))
+    tiles.on_own_half(lambda half: tiles.with_sums(partial(run, half), (TILE, STATE), (TILE, STATE)))
 
 
-def _add_through_scores(db: Ref, dc: Ref, projections: Stream, scratch: _Scratch, half: int) -> None:
+def _add_through_scores(db: Sum, dc: Sum, projections: Stream, scratch: _Scratch, half: int) -> tuple[Sum, Sum]:
     """Once all heads are in d_scores. The second half's dc needs a tile of the first's, so they meet here."""
     (b, c, rank), d_scores = projections.blocks(0), scratch.d_scores
     for t in HALVES[half:]:
@@ -171,9 +184,10 @@ def _add_through_scores(db: Ref, dc: Ref, projections: Stream, scratch: _Scratch
     plgpu.barrier_arrive(scratch.summed)
     plgpu.barrier_wait(scratch.summed)
     for t in HALVES[half:]:
-        plgpu.wgmma(db, d_scores.at[half + t], c.at[span(t)])
+        db = tiles.add_product(db, d_scores.at[half + t], c.at[span(t)])
     for s in HALVES[: half + 1]:
-        plgpu.wgmma(dc, d_scores.at[s + half].T, b.at[span(s)])
+        dc = tiles.add_product(dc, d_scores.at[s + half].T, b.at[span(s)])
+    return db, dc
 
 
 def _masked(tile: Tile, rank: Ref, source: int, target: int) -> Tile:

@@ -12,6 +12,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
+from omni_jax.ops import mma
+from omni_jax.ops.kernels import on_blackwell
 from omni_jax.ops.ssd.chunks import Decays
 
 TILE = 64  # a warpgroup's matmul has 64 rows; it is also the head size
@@ -20,6 +22,7 @@ HALVES = (0, 1)
 
 type Ref = Any
 type Index = Any  # an int or a traced scalar
+type Sum = Any  # a reference to wgmma's registers on Hopper, and an array elsewhere
 type Tile = Float[Array, "tile tile"]
 type Tokens = Float[Array, "rows time groups*heads*head_size"]
 type Projections = Float[Array, "rows time groups*state"]
@@ -62,15 +65,51 @@ def vectors(*shape: int) -> Any:
     return plgpu.SMEM(shape, jnp.float32)
 
 
+def _has_wgmma() -> bool:
+    return not on_blackwell()
+
+
 def matmul(*pairs: tuple[Ref, Ref]) -> Tile:
     """The sum of left @ right over pairs in shared memory."""
 
-    def accumulate(total: Ref) -> Tile:
+    def accumulate(total: Sum) -> Tile:
         for left, right in pairs:
-            plgpu.wgmma(total, left, right)
+            total = add_product(total, left, right)
         return total[...]
 
-    return pl.run_scoped(accumulate, plgpu.ACC((TILE, TILE), jnp.float32))
+    return with_sums(accumulate, (TILE, TILE))
+
+
+def with_sums(body: Callable[..., Any], *shapes: tuple[int, int]) -> Any:
+    """Call `body` with a sum of zero for each shape."""
+    if _has_wgmma():
+        return pl.run_scoped(body, *(plgpu.ACC(shape, jnp.float32) for shape in shapes))
+    return body(*map(mma.zeros, shapes))
+
+
+def add_product(total: Sum, left: Ref, right: Ref) -> Sum:
+    """On Hopper it may still be reading its operands, until the next `matmul` or `await_products`."""
+    if _has_wgmma():
+        plgpu.wgmma(total, left, right)
+        return total
+    return mma.add_product(total, left, right)
+
+
+def await_products() -> None:
+    if _has_wgmma():
+        plgpu.wgmma_wait(0)
+
+
+def fold_sums(step: Callable[..., tuple[Sum, ...]], count: int, sums: tuple[Sum, ...]) -> tuple[Sum, ...]:
+    """Fold `step(index, *sums)`. A reference is updated in place, and a loop cannot carry it."""
+    if _has_wgmma():
+
+        @pl.loop(0, count)
+        def _(index: Index) -> None:
+            step(index, *sums)
+
+        return sums
+    return jax.lax.fori_loop(0, count, lambda index, sums: step(index, *sums), sums)
 
 
 def zeros(dtype: DTypeLike = jnp.float32) -> Tile:
