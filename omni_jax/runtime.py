@@ -42,7 +42,7 @@ class Attached(NamedTuple):
     """This host's accelerators."""
 
     kind: str  # as JAX names it
-    count: int
+    devices: int
 
 
 def _is_tpu(kind: str) -> bool:

@@ -11,10 +11,11 @@ from omni_jax.api.train import TrainSettings
 from omni_jax.batch import Batch, Bucket
 from omni_jax.errors import UserError
 from omni_jax.generate.completion import Completion, Request
-from omni_jax.generate.engine import Engine
+from omni_jax.generate.engine import PREFILL_CHUNK, Engine
 from omni_jax.inputs.chat import Chat
 from omni_jax.inputs.example import Example
 from omni_jax.model.state import weights_of
+from omni_jax.ops.workload import Workload
 from omni_jax.rl.admission import admit
 from omni_jax.rl.trajectories import Trajectory, make_batch
 from omni_jax.sharding import batch_shardings
@@ -22,7 +23,13 @@ from omni_jax.train.checkpoints import Checkpoints, Progress, run_to_resume
 from omni_jax.train.step import Loss, cross_entropy, score_step
 from omni_jax.train.trainer import Trainer
 from omni_jax.weights.run import latest_step
-from omni_jax.weights.source import absolute_path
+from omni_jax.weights.source import Source, absolute_path
+
+
+class _PolicySettings(TrainSettings):
+    def workload(self, source: Source) -> Workload:
+        """A policy also samples."""
+        return dataclasses.replace(super().workload(source), slots=self.batch_size, prefill_chunk=PREFILL_CHUNK)
 
 
 class Policy:
@@ -37,7 +44,8 @@ class Policy:
         step = dataclasses.replace(
             settings.step(), loss=loss, temperature=temperature, router_bias_rate=0.0, mtp_loss_weight=0.0
         )
-        with open_session(settings, settings.recompute) as self.session:
+        shared = {field.name: getattr(settings, field.name) for field in dataclasses.fields(TrainSettings)}
+        with open_session(_PolicySettings(**shared), settings.recompute) as self.session:
             source = self.session.source
             model = source.build(self.session.execution, settings.adapters(source))
             trainer = Trainer.abstract(source, model, self.session.mesh, step, settings.freeze)

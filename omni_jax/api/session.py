@@ -17,10 +17,13 @@ from omni_jax.config import OmniConfig
 from omni_jax.errors import UserError
 from omni_jax.inputs.processor import Processor
 from omni_jax.model.layers import Execution, Recompute
-from omni_jax.ops.selection import KernelRequest, choose_kernels, verified
+from omni_jax.ops.kernels import Kernels
+from omni_jax.ops.selection import KernelRequest, choose_kernels
+from omni_jax.ops.tuning import tuned_kernels
 from omni_jax.ops.workload import Workload
 from omni_jax.runtime import attached_accelerators, set_compiler_flags, set_memory_share
 from omni_jax.sharding import MeshShape, make_mesh, on_cpu
+from omni_jax.weights.run import RECORD, RunRecord, latest_step
 from omni_jax.weights.source import Source
 
 log = logging.getLogger(__name__)
@@ -117,7 +120,7 @@ def _configure_runtime(settings: ModelSettings, environment: MutableMapping[str,
     if not (attached := attached_accelerators()):
         return
     hosts = 2 if settings.hosts.detect else settings.hosts.count  # only whether there are several devices matters
-    devices = math.prod(settings.mesh.sizes(attached.count * hosts))
+    devices = math.prod(settings.mesh.sizes(attached.devices * hosts))
     set_memory_share(attached.kind, devices, environment)
     if settings.compiler_flags:
         set_compiler_flags(attached.kind, devices, environment)
@@ -143,12 +146,27 @@ def _start_jax(settings: ModelSettings) -> None:
 
 
 def choose_execution(settings: ModelSettings, config: OmniConfig, recompute: Recompute) -> Execution:
-    """For the current mesh, which may be of absent hardware."""
+    """For the current mesh, which may be of absent hardware. The kernels are the best guess, not yet checked."""
     groups, tensor = config.language.mamba.groups, settings.mesh.tensor
     if groups % tensor:
         raise UserError(f"--mesh.tensor {tensor} does not divide the model's {groups} Mamba groups.")
     dtype = settings.dtype or ("float32" if on_cpu() else "bfloat16")
     return Execution(dtype, choose_kernels(config, dtype, settings.kernels), recompute)
+
+
+def _resumed_kernels(folder: epath.Path | None, device_kind: str) -> Kernels | None:
+    if folder is None or not (folder / RECORD).exists() or latest_step(folder) is None:
+        return None
+    record = RunRecord.read(folder)
+    if record.kernels and record.device_kind != device_kind:
+        log.warning(
+            "%s ran on %s. Its kernels are chosen again for %s, so rounding will differ.",
+            folder,
+            record.device_kind,
+            device_kind,
+        )
+        return None
+    return record.kernels
 
 
 @contextlib.contextmanager
@@ -159,10 +177,15 @@ def open_session(
     _start_jax(settings)
     source = settings.source()
     mesh = make_mesh(settings.mesh)
+    kind, sizes = mesh.devices.flat[0].device_kind, "x".join(map(str, mesh.axis_sizes))
     with jax.set_mesh(mesh):
         execution = choose_execution(settings, source.config, recompute)
-        execution = replace(execution, kernels=verified(execution.kernels, source.config, execution.dtype))
-    kind, sizes = mesh.devices.flat[0].device_kind, "x".join(map(str, mesh.axis_sizes))
+        resumed = _resumed_kernels(settings.run_folder(), kind)
+        with execution.precision():
+            kernels = tuned_kernels(
+                source.config, execution.dtype, settings.kernels, settings.workload(source), resumed
+            )
+    execution = replace(execution, kernels=kernels)
     log.info("Mesh %s of %s, in %s. Kernels: %s.", sizes, kind, execution.dtype, execution.kernels)
     session = Session(source, Processor(source.folder, source.config, thinking=thinking), mesh, execution)
     with session.active():

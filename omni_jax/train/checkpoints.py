@@ -1,6 +1,6 @@
 """Starting, resuming and saving a run."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
 import jax
@@ -67,7 +67,8 @@ class Checkpoints:
     def __init__(self, folder: epath.Path, record: RunRecord, trainer: Trainer, keep: int) -> None:
         if jax.process_index() == 0:
             folder.mkdir(parents=True, exist_ok=True)
-            record.write(folder)
+            kind, kernels = jax.local_devices()[0].device_kind, trainer.frozen.execution.kernels
+            replace(record, device_kind=kind, kernels=kernels).write(folder)
         multihost_utils.sync_global_devices("run record")
         if record.inherited and latest_step(folder) is None:
             frozen = weights_of(trainer.frozen)

@@ -10,6 +10,7 @@ from orbax.checkpoint import v1 as ocp
 
 from omni_jax.errors import UserError
 from omni_jax.model.state import Weights
+from omni_jax.ops.kernels import Kernels
 from omni_jax.weights.lora import Lora
 
 FORMAT_VERSION = 1
@@ -26,6 +27,9 @@ class RunRecord:
     trained: tuple[str, ...]  # paths of weights
     inherited: tuple[str, ...]
     identity: dict[str, Any]  # what a resume must leave unchanged
+    # Of the last start. A resume on the same kind of device keeps these kernels, and so rounds as the run did.
+    device_kind: str | None = None
+    kernels: Kernels | None = None
 
     def write(self, folder: epath.Path) -> None:
         draft = folder / f"{RECORD}.tmp"
@@ -48,6 +52,8 @@ class RunRecord:
                 tuple(raw["trained"]),
                 tuple(raw["inherited"]),
                 raw["identity"],
+                raw.get("device_kind"),
+                Kernels(**{op: str(name) for op, name in dict(raw["kernels"]).items()}) if raw.get("kernels") else None,
             )
         except (ValueError, KeyError, TypeError) as error:
             raise UserError(f"{folder / RECORD} is damaged: {error!r}") from None

@@ -87,6 +87,7 @@ def splash_attention(
         block_kv_dkv=block,
         block_kv_dkv_compute=step,
         residual_checkpoint_name="attention",
+        q_prescaled_log2e=True,
         interpret=interpret,
     )
 
@@ -101,7 +102,8 @@ def splash_attention(
             fwd_mask_sparsity=1.0,
             dkv_mask_sparsity=1.0,
         )
-        query = (query.astype(jnp.float32) * query.shape[-1] ** -0.5).astype(query.dtype)
+        # The kernel takes no scale. Left to it, the change to base 2 would round the query once more.
+        query = (query.astype(jnp.float32) * (query.shape[-1] ** -0.5 * splash.LOG2E)).astype(query.dtype)
         # As ids, starts rise along the row, which makes the skipping exact, and each padding token has its own.
         ids = splash.base.SegmentIds(ranges.start, ranges.start)
         return kernel(*(array.swapaxes(0, 1) for array in (query, key, value)), ids).swapaxes(0, 1)
