@@ -10,23 +10,29 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import jax.numpy as jnp
 import pytest
+from jax.experimental.mosaic.gpu import core
 
-from omni_jax.hardware import absent_mesh
+from omni_jax.hardware import Hardware, absent_mesh
 from omni_jax.ops import attention, grouped_matmul
 from tests.ops.test_attention import lower_attention
 from tests.ops.test_grouped_matmul import lower_products
 
 
 def print_programs(hardware):
-    """Of each op's first candidate, with gradients."""
+    """Of each op's first candidate, with gradients. Its other block sizes are lowered, which tells if they fit."""
     with absent_mesh(hardware):
-        experts = grouped_matmul.candidates(2688, 1856, jnp.bfloat16)[0]
-        flash = attention.candidates(128, jnp.bfloat16)[0]
-    print(lower_products(hardware, experts, 24_576, 128, 2688, 1856, jnp.float32).compile().as_text())
-    print(lower_attention(hardware, flash, 2, 4096 + 64, 32, 2, 128, True, None).compile().as_text())
+        experts = grouped_matmul.KERNELS.variants(grouped_matmul.candidates(2688, 1856, jnp.bfloat16)[0])
+        flash = attention.KERNELS.variants(attention.candidates(128, jnp.bfloat16)[0])
+    # Without a device to ask, Mosaic would allow an H100's shared memory.
+    with mock.patch.object(core, "_SMEM_SIZE_BOUND", Hardware.named(hardware).chip.shared_memory_bytes):
+        products = [lower_products(hardware, kernel, 24_576, 128, 2688, 1856, jnp.float32) for kernel in experts]
+        attentions = [lower_attention(hardware, kernel, 2, 4096 + 64, 32, 2, 128, True, None) for kernel in flash]
+    for first, *_ in (products, attentions):
+        print(first.compile().as_text())
 
 
 @pytest.mark.slow
