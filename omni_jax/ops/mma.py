@@ -37,7 +37,7 @@ def zeros(shape: tuple[int, int], row_warps: int = 4) -> Float[Array, "m n"]:
     return plgpu.layout_cast(jnp.zeros(shape, jnp.float32), sum_layout(row_warps))
 
 
-def add_product(total: Float[Array, "m n"], left: Ref | Array, right: Ref, row_warps: int = 4) -> Float[Array, "m n"]:
+def add_product(total: Float[Array, "m n"], left: Any, right: Ref, row_warps: int = 4) -> Float[Array, "m n"]:
     """total + left @ right. `right` is in shared memory; `left` is there too, or in registers laid out as a sum."""
     in_registers = isinstance(left, jax.Array)
     left = _as_left_operand(left) if in_registers else left

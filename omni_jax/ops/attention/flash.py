@@ -48,7 +48,7 @@ def _flash_forward(
 
 
 def _flash_backward(causal: bool, blocks: Blocks, saved: tuple, d_output: Array) -> tuple[Array, Array, Array, None]:
-    return *attention_gradients(*saved, d_output, causal, blocks.backward), None  # type: ignore[misc]
+    return *attention_gradients(*saved, d_output=d_output, causal=causal, streaming=blocks.backward), None  # type: ignore[misc]
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))

@@ -32,8 +32,8 @@ class Sum(NamedTuple):
     shape: tuple[int, int]
     steps: Array | int
     operands: tuple[Ref, Ref]
-    block_shapes: tuple[tuple[int, int], tuple[int, int]]
-    corners: tuple[Callable[[Array], tuple[Any, Any]], Callable[[Array], tuple[Any, Any]]]  # of each step's blocks
+    block_shapes: tuple[Any, Any]
+    corners: tuple[Callable[[Array], Any], Callable[[Array], Any]]  # of each step's blocks
     factors: Callable[[Array, Ref, Ref], tuple[Ref, Ref]]  # given the step and its blocks: [m, depth] and [depth, n]
     store: Callable[[Array, int], None]  # given PART_COLUMNS of the float32 tile, and the first's index
 
@@ -75,7 +75,7 @@ def _copy(source: Ref, target: Ref) -> None:
 
 
 def _store(
-    target: Ref, corner: tuple[Array, Array], rows: tuple[Array, Array], own_column: Array, part: Array, column: int
+    target: Ref, corner: tuple[Array, Array], rows: tuple[Array, Any], own_column: Array, part: Array, column: int
 ) -> None:
     """Of the tile at `corner`, keep the range `rows`, and the columns from `own_column` on."""
 

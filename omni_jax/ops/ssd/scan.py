@@ -23,8 +23,12 @@ def _fits_tpu(heads_per_group: int, head_size: int, state: int, dtype: DTypeLike
     return tpu.supports(head_size, state) and jnp.dtype(dtype) in (jnp.bfloat16, jnp.float32)
 
 
+def _fits_gpu_tiles(heads_per_group: int, head_size: int, state: int, dtype: DTypeLike) -> bool:
+    return (head_size, state) == (64, 128)
+
+
 def _fits_gpu(heads_per_group: int, head_size: int, state: int, dtype: DTypeLike) -> bool:
-    return (head_size, state) == (64, 128) and jnp.dtype(dtype) == jnp.bfloat16
+    return _fits_gpu_tiles(heads_per_group, head_size, state, dtype) and jnp.dtype(dtype) == jnp.bfloat16
 
 
 KERNELS = KernelTable(
@@ -33,7 +37,7 @@ KERNELS = KernelTable(
         "pallas_gpu": Kernel("hopper", lambda: on_hopper() or on_blackwell(), _fits_gpu),
         "pallas_tpu": Kernel("tpu", on_tpu, _fits_tpu),
         # The GPU's interpreter cannot run inside a step. It also takes float32, for tight checks.
-        "pallas_gpu_interpret": Kernel("hopper", lambda: False, lambda *sizes: _fits_gpu(*sizes[:3], jnp.bfloat16)),
+        "pallas_gpu_interpret": Kernel("hopper", lambda: False, _fits_gpu_tiles),
         "pallas_tpu_interpret": Kernel("tpu", only_on_request=True),
         "recurrence": Kernel("recurrence", only_on_request=True),
         "xla": Kernel("xla"),
