@@ -66,6 +66,7 @@ if __name__ == "__main__":
     steps = [(step(torch.bfloat16, draw), step(torch.float32, draw)) for draw in rounding.DRAWS]
     golden = {
         "scan": op_errors(scan, rounding.scan_inputs()),
+        "long_memory": op_errors(scan, rounding.long_memory_inputs()),
         "attention": op_errors(attention, rounding.attention_inputs()),
         "matmul": op_errors(matmul, rounding.matmul_inputs()),
         "step": [rounding.errors_by_kind(low, exact) for low, exact in steps],

@@ -56,6 +56,13 @@ def scan_inputs():
     return inputs | {"dt_bias": rounded(np.log(np.expm1(steps))), "a_log": rounded(np.log(rates))}
 
 
+def long_memory_inputs():
+    """A scan whose heads forget little over many chunks, so that any rounding of the carried state adds up."""
+    x, b = (1, 2048, 2, 64), (1, 2048, 1, 128)
+    inputs = _normal(np.random.default_rng(0), x=x, dt=x[:3], b=b, c=b, d_y=x)
+    return inputs | {"dt_bias": rounded([-3, -2]), "a_log": rounded([-7, -8])}
+
+
 def attention_inputs():
     """Causal. The queries are large, as in a trained model, whose attention is far from even."""
     query, key = (1, 512, 4, 128), (1, 512, 2, 128)

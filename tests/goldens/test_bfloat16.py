@@ -42,11 +42,15 @@ def with_gradients(op, inputs, dtype):
     return jax.device_get(run(**{n: x if n in FLOAT32_WEIGHTS else x.astype(dtype) for n, x in inputs.items()}))
 
 
-def check(name, op, inputs, kernel, interpreter=nullcontext):
+def op_ratios(name, op, inputs, kernel, interpreter=nullcontext):
     with interpreter():
         actual = with_gradients(partial(op, kernel), inputs, jnp.bfloat16)
     expected = with_gradients(partial(op, "xla"), inputs, jnp.float32)
-    ratios = error_ratios(actual, expected, read_golden("bfloat16")[name])
+    return error_ratios(actual, expected, read_golden("bfloat16")[name])
+
+
+def check(*case):
+    ratios = op_ratios(*case)
     assert all(ratio <= TIE for ratio in ratios.values()), ratios
 
 
@@ -71,6 +75,15 @@ def slow(*values):
 @pytest.mark.parametrize("kernel", ["xla", slow("pallas_tpu_interpret"), slow("pallas_gpu_interpret")])
 def test_the_scan(kernel):
     check("scan", scan, rounding.scan_inputs(), kernel)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kernel", ["xla", "pallas_tpu_interpret"])
+def test_the_scan_with_a_long_memory(kernel):
+    ratios = op_ratios("long_memory", scan, rounding.long_memory_inputs(), kernel)
+    assert ratios["y"] <= TIE
+    if not max(ratios.values()) <= TIE:
+        pytest.xfail(f"Our matmuls take bfloat16, and those of transformers' plain scan take float32: {ratios}")
 
 
 ROUNDS_TWICE = pytest.mark.xfail(strict=True, reason="splash rounds the query again after scaling it")
