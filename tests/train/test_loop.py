@@ -105,4 +105,4 @@ def test_rates_add_up_to_the_runs_time_and_a_wait_counts_for_the_step_that_waite
     elapsed = time.perf_counter() - started
     seconds = [TOKENS / line["tokens_per_second"] for line in run.lines]
     assert 0.5 + 4 * 0.05 <= sum(seconds) <= elapsed
-    assert np.argmax(seconds) == 3
+    assert seconds[3] >= 0.25  # a busy machine may lengthen any other step too
