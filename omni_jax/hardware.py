@@ -13,10 +13,12 @@ from jax.experimental import topologies
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh
 
 from omni_jax.errors import UserError
+from omni_jax.runtime import memory_share
 from omni_jax.sharding import AXES, MeshShape
 
 GIB = 2**30
 GPUS_A_NODE = 8
+_XLA_SHARE = 0.8
 
 
 class Chip(NamedTuple):
@@ -87,6 +89,8 @@ def _absent_gpus(hardware: Hardware) -> list[jax.Device]:
     chip = hardware.chip
     assert chip.compute_capability
     major, minor = chip.compute_capability
+    # XLA schedules for the allocator's share of a real device, but for a fixed share of an absent one.
+    described_bytes = int(chip.memory_bytes * memory_share(chip.kind, hardware.devices) / _XLA_SHARE)
     # Rates only steer XLA's cost model, so an H100's serve for all.
     description = f"""gpu_device_info {{
         threads_per_block_limit: 1024 threads_per_warp: 32 threads_per_core_limit: 2048
@@ -95,7 +99,7 @@ def _absent_gpus(hardware: Hardware) -> list[jax.Device]:
         shared_memory_per_block: 49152 shared_memory_per_block_optin: {chip.shared_memory_bytes}
         shared_memory_per_core: {chip.shared_memory_bytes + 1024}
         block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
-        memory_bandwidth: 3352320000000 l2_cache_size: 52428800 device_memory_size: {chip.memory_bytes}
+        memory_bandwidth: 3352320000000 l2_cache_size: 52428800 device_memory_size: {described_bytes}
         driver_version: "13.0.0" runtime_version: "13.0.0" compile_time_toolkit_version: "13.0.0"
         cuda_compute_capability {{
             major: {major} minor: {minor} {"feature_extension: ACCELERATED_FEATURES" if major >= 9 else ""}

@@ -5,7 +5,7 @@ from jaxtyping import Array, Float, Int
 
 from omni_jax.config import LanguageConfig
 from omni_jax.model.layers import Execution, Linear
-from omni_jax.ops.attention import attend
+from omni_jax.ops.attention import attend, query_dtype
 from omni_jax.ops.attention.cached import KeyValues, attend_cached
 from omni_jax.ops.costs import attention_cost
 
@@ -22,9 +22,9 @@ class Attention(nnx.Module):
     def __call__(
         self, x: Float[Array, "rows time width"], segment_ids: Int[Array, "rows time"], cache: KeyValues | None
     ) -> tuple[Float[Array, "rows time width"], KeyValues | None]:
-        query, key, value = (
-            project(x).reshape(*x.shape[:2], -1, self.head_size) for project in (self.q_proj, self.k_proj, self.v_proj)
-        )
+        dtype = query_dtype(self.kernel, x.dtype) if cache is None else x.dtype
+        projections = self.q_proj(x, dtype), self.k_proj(x), self.v_proj(x)
+        query, key, value = (projection.reshape(*x.shape[:2], -1, self.head_size) for projection in projections)
         if cache is None:
             with attention_cost(query, keys_seen=query.shape[1] / 2):
                 mixed = attend(query, key, value, segment_ids, causal=True, kernel=self.kernel)

@@ -61,7 +61,7 @@ def run_layers(
     segment_ids: Int[Array, "rows time"],
 ) -> tuple[Float[Array, "rows time width"], dict[int, Balance]]:
     """Also each expert layer's balance, by its index."""
-    apply = execution.recomputed(Layer.__call__)
+    apply = jax.jit(execution.recomputed(Layer.__call__))  # like layers are differentiated and lowered once
     layers, balances = list(layers), {}
     for index in range(len(layers)):
         # The next layer's gradients are due with this one's input's, so that their reduction overlaps this layer.

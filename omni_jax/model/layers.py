@@ -98,8 +98,10 @@ class Adapter(nnx.Module):
         self.scale = scale
 
 
-def _multiply(x: Float[Array, "... inputs"], weight: nnx.Variable) -> Float[Array, "... outputs"]:
-    return linear(x, gathered(weight, x.dtype).reshape(weight.shape[:2]))
+def _multiply(
+    x: Float[Array, "... inputs"], weight: nnx.Variable, dtype: DTypeLike | None = None
+) -> Float[Array, "... outputs"]:
+    return linear(x, gathered(weight, x.dtype).reshape(weight.shape[:2]), dtype)
 
 
 class Linear(nnx.Module):
@@ -111,8 +113,9 @@ class Linear(nnx.Module):
         self.adapter: Adapter | None = nnx.data(None)
         self.adaptable = not kernel
 
-    def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... outputs"]:
-        y = _multiply(x, self.weight)
+    def __call__(self, x: Float[Array, "... inputs"], dtype: DTypeLike | None = None) -> Float[Array, "... outputs"]:
+        """`dtype` is that of the result, if not that of `x`."""
+        y = _multiply(x, self.weight, dtype)
         if self.adapter is not None:
             y += _multiply(_multiply(x, self.adapter.a) * self.adapter.scale, self.adapter.b)
         return checkpoint_name(y if self.bias is None else y + self.bias[...].astype(x.dtype), "projection")

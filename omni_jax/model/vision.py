@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, Int
 from omni_jax.batch import NO_MEDIA, Patches
 from omni_jax.config import VisionConfig
 from omni_jax.model.layers import Execution, LayerNorm, Linear, parameter, run_stack, stacked
-from omni_jax.ops.attention import attend
+from omni_jax.ops.attention import attend, query_dtype
 from omni_jax.ops.costs import attention_cost
 from omni_jax.ops.tokenwise import tokenwise
 
@@ -68,7 +68,9 @@ class VisionBlock(nnx.Module):
     def __call__(
         self, x: Float[Array, "rows slots width"], segment_ids: Int[Array, "rows slots"]
     ) -> Float[Array, "rows slots width"]:
-        query, key, value = jnp.split(self.qkv(self.norm1(x)).reshape(*x.shape[:2], 3 * self.heads, -1), 3, axis=2)
+        projected = self.qkv(self.norm1(x), query_dtype(self.kernel, x.dtype))
+        query, key, value = jnp.split(projected.reshape(*x.shape[:2], 3 * self.heads, -1), 3, axis=2)
+        key, value = key.astype(x.dtype), value.astype(x.dtype)
         with attention_cost(query, keys_seen=min(x.shape[1], self.longest)):
             mixed = attend(query, key, value, segment_ids, causal=False, kernel=self.kernel, longest=self.longest)
         x += self.proj(mixed.reshape(x.shape))

@@ -60,7 +60,7 @@ def collective_of(instruction: Instruction, mesh: Mapping[str, int]) -> Collecti
     kind, results = instruction.opcode.removesuffix("-start"), instruction.results
     if kind not in _KINDS:
         return None
-    if instruction.opcode in ("all-gather-start", "collective-permute-start"):  # (operands, results, perhaps counters)
+    if instruction.opcode != kind:  # its start yields (operands, results, perhaps counters)
         results = tuple(result for result in results if result.sizes)
         results = results[len(results) // 2 :]
     groups = _groups(instruction.attributes, math.prod(mesh.values()))

@@ -4,7 +4,7 @@ Launches run one after another in the compiler's order. Collectives run beside t
 only what a launch has to wait for them.
 """
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -21,7 +21,7 @@ COLLECTIVES, WAITS = "collectives that nothing hides", "waits for the host"
 
 @dataclass
 class Timing:
-    seconds: dict[str, float] = field(default_factory=Counter)  # by part
+    seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # by part
     host_waits: int = 0
     overhead_bytes: int = 0  # read and written by launches that are neither a matmul, a kernel nor a collective
 

@@ -19,7 +19,7 @@ from omni_jax.weights.names import released_name
 
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
-FLOAT_DTYPES = {"BF16": jnp.bfloat16, "F16": np.float16, "F32": np.float32}
+FLOAT_DTYPES: dict[str, type[np.generic]] = {"BF16": jnp.bfloat16, "F16": np.float16, "F32": np.float32}
 
 
 class Stored(NamedTuple):

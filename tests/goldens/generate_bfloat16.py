@@ -68,6 +68,7 @@ if __name__ == "__main__":
         "scan": op_errors(scan, rounding.scan_inputs()),
         "long_memory": op_errors(scan, rounding.long_memory_inputs()),
         "attention": op_errors(attention, rounding.attention_inputs()),
+        "float32_query": op_errors(attention, rounding.attention_inputs_with_a_float32_query()),
         "matmul": op_errors(matmul, rounding.matmul_inputs()),
         "step": [rounding.errors_by_kind(low, exact) for low, exact in steps],
         "float32_logprobs": [np.round(exact["logprobs"].astype(float), 4).tolist() for _, exact in steps],

@@ -70,6 +70,12 @@ def attention_inputs():
     return inputs | {"query": 2 * inputs["query"]}
 
 
+def attention_inputs_with_a_float32_query():
+    """As its projection leaves it. Each side rounds it once: splash after scaling it, and transformers before."""
+    inputs = attention_inputs()
+    return inputs | {"query": 2 * np.random.default_rng(1).standard_normal(inputs["query"].shape, np.float32)}
+
+
 def matmul_inputs():
     rows = sum(GROUP_SIZES)
     return _normal(np.random.default_rng(0), rows=(rows, 320), weight=(len(GROUP_SIZES), 192, 320), d_y=(rows, 192))

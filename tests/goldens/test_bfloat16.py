@@ -11,7 +11,7 @@ import scipy.stats
 
 from omni_jax.model.layers import Execution
 from omni_jax.model.state import weights_of, with_weights
-from omni_jax.ops.attention import attend
+from omni_jax.ops.attention import attend, query_dtype
 from omni_jax.ops.grouped_matmul import grouped_matmul
 from omni_jax.ops.ssd import selective_scan
 from omni_jax.train.step import Step, cross_entropy, trainable_paths
@@ -23,7 +23,7 @@ from tests.ops.accelerators import gpu_interpreter, tpu_interpreter
 from tests.support import CHECKPOINT
 
 TIE = 1.01  # where both sides round at the same places, the order of their sums decides which is nearer
-FLOAT32_WEIGHTS = ("dt_bias", "a_log", "weight")  # as when they train
+IN_FLOAT32 = ("dt_bias", "a_log", "weight", "query")  # as when they train, and as a projection leaves it
 
 
 def error_ratios(actual, expected, theirs):
@@ -39,7 +39,7 @@ def with_gradients(op, inputs, dtype):
         y, pull_back = jax.vjp(lambda leaves: op(**leaves), leaves)
         return pull_back(d_y)[0] | {"y": y}
 
-    return jax.device_get(run(**{n: x if n in FLOAT32_WEIGHTS else x.astype(dtype) for n, x in inputs.items()}))
+    return jax.device_get(run(**{n: x if n in IN_FLOAT32 else x.astype(dtype) for n, x in inputs.items()}))
 
 
 def op_ratios(name, op, inputs, kernel, interpreter=nullcontext):
@@ -61,6 +61,7 @@ def scan(kernel, x, dt, b, c, dt_bias, a_log):
 
 
 def attention(kernel, query, key, value):
+    query = query.astype(query_dtype(kernel, key.dtype))
     return attend(query, key, value, jnp.ones(query.shape[:2], jnp.int32), causal=True, kernel=kernel)
 
 
@@ -86,12 +87,14 @@ def test_the_scan_with_a_long_memory(kernel):
         pytest.xfail(f"Our matmuls take bfloat16, and those of transformers' plain scan take float32: {ratios}")
 
 
-ROUNDS_TWICE = pytest.mark.xfail(strict=True, reason="splash rounds the query again after scaling it")
+def test_attention():
+    check("attention", attention, rounding.attention_inputs(), "xla")
 
 
-@pytest.mark.parametrize("kernel", ["xla", pytest.param("splash_interpret", marks=[pytest.mark.slow, ROUNDS_TWICE])])
-def test_attention(kernel):
-    check("attention", attention, rounding.attention_inputs(), kernel)
+@pytest.mark.slow
+def test_splash_attention_from_its_projection():
+    """Its kernel takes no scale, so the model hands it a query that has not been rounded yet."""
+    check("float32_query", attention, rounding.attention_inputs_with_a_float32_query(), "splash_interpret")
 
 
 @pytest.mark.parametrize(

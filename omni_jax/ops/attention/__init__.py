@@ -12,6 +12,8 @@ from omni_jax.ops.attention.xla import blockwise_attention
 from omni_jax.ops.kernels import Kernel, KernelTable, name_of, on_ampere, on_blackwell, on_hopper, on_tpu
 from omni_jax.sharding import ROWS, TIME, TOKENS, WHOLE_TIME, axis_size, dividing, shard
 
+_SPLASH = ("splash", "splash_interpret")
+
 
 def _fits_tiles(head_size: int, _: DTypeLike) -> bool:
     return head_size % 16 == 0 and 64 <= head_size <= 128
@@ -47,6 +49,11 @@ def candidates(head_size: int, dtype: DTypeLike) -> list[str]:
     return KERNELS.candidates(head_size, dtype)
 
 
+def query_dtype(kernel: str, dtype: DTypeLike) -> DTypeLike:
+    """Splash takes no scale for its scores, so its query is scaled first and should be rounded only then."""
+    return jnp.float32 if name_of(kernel) in _SPLASH else dtype
+
+
 def repeat_kv_heads(array: Float[Array, "rows time kv_heads size"], query_heads: int) -> Array:
     """Repeat heads until every device's query heads find their own beside them."""
     rows, time, heads, size = array.shape
@@ -71,17 +78,18 @@ def attend(
 ) -> Float[Array, "rows time heads size"]:
     """Self-attention within each segment. Devices take whole rows of a few heads, so causal work is balanced.
 
+    `query` has the keys' dtype, or better `query_dtype`.
     `longest` promises that no segment is longer. A TPU needs it for rows of over 200,000 tokens that are not causal.
     """
-    if not supports(kernel, query.shape[-1], query.dtype):
-        raise ValueError(f"The {kernel} attention kernel does not take {query.dtype} heads of {query.shape[-1]}.")
+    if not supports(kernel, query.shape[-1], key.dtype):
+        raise ValueError(f"The {kernel} attention kernel does not take {key.dtype} heads of {query.shape[-1]}.")
 
     def on_device(query: Array, key: Array, value: Array, segment_ids: Array) -> Array:
         ranges = segment_ranges(segment_ids, causal)
         name, module, blocks = name_of(kernel), KERNELS.module(kernel), KERNELS.blocks(kernel)
         if name == "xla":
             return blockwise_attention(query, key, value, ranges)
-        if name in ("splash", "splash_interpret"):
+        if name in _SPLASH:
             return module.splash_attention(
                 query, key, value, segment_ids, causal, blocks, longest=longest, interpret=name != "splash"
             )

@@ -103,7 +103,7 @@ def splash_attention(
             dkv_mask_sparsity=1.0,
         )
         # The kernel takes no scale. Left to it, the change to base 2 would round the query once more.
-        query = (query.astype(jnp.float32) * (query.shape[-1] ** -0.5 * splash.LOG2E)).astype(query.dtype)
+        query = (query.astype(jnp.float32) * (query.shape[-1] ** -0.5 * splash.LOG2E)).astype(key.dtype)
         # As ids, starts rise along the row, which makes the skipping exact, and each padding token has its own.
         ids = splash.base.SegmentIds(ranges.start, ranges.start)
         return kernel(*(array.swapaxes(0, 1) for array in (query, key, value)), ids).swapaxes(0, 1)
