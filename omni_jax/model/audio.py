@@ -8,7 +8,17 @@ from jaxtyping import Array, Float, Int
 
 from omni_jax.batch import FRAMES_PER_TOKEN
 from omni_jax.config import AudioConfig
-from omni_jax.model.layers import Execution, Filter, LayerNorm, Linear, buffer, parameter, run_stack, stacked
+from omni_jax.model.layers import (
+    Execution,
+    Filter,
+    LayerNorm,
+    Linear,
+    buffer,
+    parameter,
+    rounded_once,
+    run_stack,
+    stacked,
+)
 
 _EPS = 1e-5
 
@@ -53,7 +63,7 @@ class FeedForward(nnx.Module):
         self.linear2 = Linear(config.mlp_width, config.width, bias=config.linear_bias)
 
     def __call__(self, x: Frames) -> Frames:
-        return self.linear2(jax.nn.silu(self.linear1(x)))
+        return self.linear2(rounded_once(jax.nn.silu, self.linear1(x)))
 
 
 def _sinusoids(time: int, width: int) -> Float[Array, "distances width"]:
@@ -113,7 +123,10 @@ class ConvolutionModule(nnx.Module):
         weight = self.depthwise_conv.weight[...][:, 0].astype(jnp.float32)
         time, taps = x.shape[2], weight.shape[1]
         margins = ((0, 0), (0, 0), (taps // 2, taps // 2), (0, 0))
-        gated, around = jnp.pad(jax.nn.glu(self.pointwise_conv1(x)), margins), jnp.pad(clips[..., None], margins)
+        gated, around = (
+            jnp.pad(rounded_once(jax.nn.glu, self.pointwise_conv1(x)), margins),
+            jnp.pad(clips[..., None], margins),
+        )
         mixed = sum(
             jnp.where(around[:, :, tap : tap + time] == clips[..., None], gated[:, :, tap : tap + time], 0)
             * weight[:, tap]

@@ -51,7 +51,7 @@ class Layer(nnx.Module):
                     mixed, balance = self.mixer(normed, segment_ids)
                 case Mlp():
                     mixed = self.mixer(normed)
-        return x + mixed, memory, balance
+        return (x + mixed).astype(x.dtype), memory, balance
 
 
 def run_layers(
@@ -114,7 +114,7 @@ class LanguageModel(nnx.Module):
         summed: bool = False,
     ) -> Predictions:
         # Each chunk reads and writes the head's gradient, so a larger vocabulary wants larger chunks.
-        chunk_size = min(2048, max(64, self.config.vocabulary // 64))
+        chunk_size = min(2048, max(64, self.config.vocabulary // 32))
         return target_logprobs(
             self.lm_head[...], hidden, targets, mask, chunk_size=chunk_size, temperature=temperature, summed=summed
         )

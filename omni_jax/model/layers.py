@@ -81,6 +81,11 @@ def relu_squared(x: Array) -> Array:
     return jnp.square(jax.nn.relu(x))
 
 
+def rounded_once(activation: Callable[[Array], Array], x: Array) -> Array:
+    """An activation of several steps, each of which would otherwise round."""
+    return activation(x.astype(jnp.float32)).astype(x.dtype)
+
+
 def normalize(x: Float[Array, "... width"], eps: float) -> Float[Array, "... width"]:
     """To a root mean square of 1, in float32."""
     x = x.astype(jnp.float32)

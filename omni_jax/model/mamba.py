@@ -9,7 +9,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from omni_jax.config import LanguageConfig
-from omni_jax.model.layers import Execution, Filter, Linear, normalize, parameter
+from omni_jax.model.layers import Execution, Filter, Linear, normalize, parameter, rounded_once
 from omni_jax.ops.convolution import causal_convolution
 from omni_jax.ops.ssd import selective_scan
 from omni_jax.sharding import TOKENS, shard
@@ -72,5 +72,5 @@ class Mamba(nnx.Module):
             for x, weight, bias, history in zip(inputs, weights, biases, histories, strict=True)
         ]
         # Without the barrier XLA would convolve again inside each reader.
-        outputs = [jax.lax.optimization_barrier(jax.nn.silu(y)) for y, _ in results]
+        outputs = [jax.lax.optimization_barrier(rounded_once(jax.nn.silu, y)) for y, _ in results]
         return outputs, tuple(history for _, history in results)

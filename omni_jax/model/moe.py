@@ -90,7 +90,7 @@ class Experts(nnx.Module):
         in_use = jnp.arange(len(rows))[:, None] < sizes.sum()
         inner = jnp.where(in_use, checkpoint_name(self.up_proj(rows, sizes), "projection"), 0)
         # Gating before the last product spares the backward pass from recomputing it.
-        return self.down_proj((relu_squared(inner) * gates).astype(rows.dtype), sizes)
+        return self.down_proj((relu_squared(inner.astype(jnp.float32)) * gates).astype(rows.dtype), sizes)
 
 
 class MixtureOfExperts(nnx.Module):
@@ -111,4 +111,5 @@ class MixtureOfExperts(nnx.Module):
         else:
             latent, rounds = routed_experts(self.experts, self.fc1_latent_proj(x), chosen, gates)
             routed = self.fc2_latent_proj(latent)
-        return routed + self.shared_experts(x), balance._replace(rounds=rounds)
+        # In float32, so that this sum and the residual's are rounded once.
+        return routed.astype(jnp.float32) + self.shared_experts(x), balance._replace(rounds=rounds)

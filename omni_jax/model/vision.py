@@ -1,5 +1,7 @@
 """The RADIO vision tower, on packed patches of images and video tubelets."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -7,7 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from omni_jax.batch import NO_MEDIA, Patches
 from omni_jax.config import VisionConfig
-from omni_jax.model.layers import Execution, LayerNorm, Linear, parameter, run_stack, stacked
+from omni_jax.model.layers import Execution, LayerNorm, Linear, parameter, rounded_once, run_stack, stacked
 from omni_jax.ops.attention import attend, query_dtype
 from omni_jax.ops.costs import attention_cost
 from omni_jax.ops.tokenwise import tokenwise
@@ -74,7 +76,7 @@ class VisionBlock(nnx.Module):
         with attention_cost(query, keys_seen=min(x.shape[1], self.longest)):
             mixed = attend(query, key, value, segment_ids, causal=False, kernel=self.kernel, longest=self.longest)
         x += self.proj(mixed.reshape(x.shape))
-        return x + self.fc2(jax.nn.gelu(self.fc1(self.norm2(x)), approximate=False))
+        return x + self.fc2(rounded_once(partial(jax.nn.gelu, approximate=False), self.fc1(self.norm2(x))))
 
 
 class VisionTower(nnx.Module):
