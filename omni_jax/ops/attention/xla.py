@@ -13,6 +13,7 @@ from omni_jax.ops.costs import noting
 from omni_jax.sharding import on_cpu
 
 _HIDDEN = -1e30
+_CPU_BLOCK, _ACCELERATOR_BLOCK = 128, 1024
 _SHORT_ROW_BLOCKS = 2
 _einsum = partial(jnp.einsum, preferred_element_type=jnp.float32)
 
@@ -109,10 +110,9 @@ def blockwise_attention(
 ) -> Float[Array, "rows time heads size"]:
     rows, time = query.shape[:2]
     # Small blocks stay in a CPU's cache; an accelerator needs large ones to be busy.
-    block = 128 if on_cpu() else 1024
-    if rows > 1 and time > (
-        block if on_cpu() else _SHORT_ROW_BLOCKS * block
-    ):  # as one long row, each row skips blocks on its own
+    block = _CPU_BLOCK if on_cpu() else _ACCELERATOR_BLOCK
+    longest_short_row = block if on_cpu() else _SHORT_ROW_BLOCKS * block
+    if rows > 1 and time > longest_short_row:  # as one long row, each row skips blocks on its own
         offset = jnp.arange(rows)[:, None] * key.shape[1]
         joined = (query, key, value, KeyRanges(ranges.start + offset, ranges.stop + offset))
         joined = jax.tree.map(lambda array: array.reshape(1, -1, *array.shape[2:]), joined)

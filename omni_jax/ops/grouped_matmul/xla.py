@@ -18,7 +18,7 @@ from omni_jax.ops.linear import linear
 type Visit = Callable[[Array, Int[Array, " tiles"], Int[Array, "tiles size"], bool], Array]
 
 # In average groups. Every tile pays for a pass over its matrix, so most groups should take one, of a size that fits.
-TILE_SIZES = (0.4, 1.15, 2.5, 6.0)
+TILE_SIZES = (0.3, 0.65, 1.15, 1.8, 3.0)
 _PAIRED = 256  # tiles up to this size go two at a time: one is too little work to split over cores
 _LARGEST_AVERAGE = 512  # beyond this the pass over the matrix no longer counts
 _SMALL_MATRIX = 2**16  # below this, more sizes cost more to compile than they save

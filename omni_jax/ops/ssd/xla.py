@@ -16,7 +16,7 @@ from omni_jax.ops.ssd.steps import Outputs, State, Steps
 from omni_jax.sharding import on_cpu
 
 # A CPU wants a block that stays in its cache, an accelerator one that is worth a launch.
-CPU_CHUNK_SIZE, CPU_CHUNKS_PER_BLOCK = 64, 1
+CPU_CHUNK_SIZE, CPU_CHUNKS_PER_BLOCK = 64, 2
 ACCELERATOR_CHUNKS_PER_BLOCK = 16
 
 type Tokens = Float[Array, "rows chunks size groups heads head_size"]
@@ -28,11 +28,8 @@ _einsum = partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 def scan(steps: Steps, state: State, chunk_size: int) -> tuple[Outputs, State]:
     rows, time = steps.x.shape[:2]
-    if on_cpu():
-        size, per_block = min(chunk_size, time, CPU_CHUNK_SIZE), CPU_CHUNKS_PER_BLOCK
-    else:
-        size = min(chunk_size, time)
-        per_block = min(ACCELERATOR_CHUNKS_PER_BLOCK, math.ceil(time / size))
+    size = min(chunk_size, time, CPU_CHUNK_SIZE if on_cpu() else time)
+    per_block = min(CPU_CHUNKS_PER_BLOCK if on_cpu() else ACCELERATOR_CHUNKS_PER_BLOCK, math.ceil(time / size))
     steps = steps.padded_to(size * per_block)
     tokens, decays = (steps.x, steps.b, steps.c), chunk_decays(steps, size)
     blocks = decays.total.shape[1] // per_block
