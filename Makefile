@@ -3,7 +3,9 @@ BIN := .venv/bin
 PIP ?= $(BIN)/pip
 
 version_of = $(shell $(1) -c 'import sys; print("%d.%d" % sys.version_info[:2])' 2>/dev/null)
-VERSION := $(if $(PYTHON),$(call version_of,$(PYTHON)),$(shell cat .python-version))
+# Unless asked, an environment that can run the project stays, with whatever was installed in it.
+USABLE := $(filter 3.13 $(shell cat .python-version),$(call version_of,$(BIN)/python))
+VERSION := $(if $(PYTHON),$(call version_of,$(PYTHON)),$(or $(USABLE),$(shell cat .python-version)))
 
 .PHONY: demo digits digits-gpu test slow lint install
 
@@ -42,4 +44,5 @@ ifneq ($(call version_of,$(BIN)/python),$(VERSION))
 .PHONY: .venv/pyvenv.cfg
 endif
 .venv/pyvenv.cfg:
+	@test ! -d .venv || echo "Replacing .venv, which is not of Python $(VERSION). Install any extras, such as [cuda], again."
 	python="$(or $(PYTHON),$$(tools/find_python.sh $(VERSION)))" && "$$python" -m venv --clear .venv

@@ -4,6 +4,7 @@ It needs jax[cuda13], and takes a few minutes for each name.
 """
 
 import json
+import shutil
 import sys
 import tempfile
 import time
@@ -36,8 +37,7 @@ LIMITS = {
 }
 # Rows of 65,536 tokens with per-token values, at tensor 4 x context 4: the step that a presharded batch reaches.
 _LONG_ROLLOUTS = "sft_64k_h100_16 --reward number --batch_size 2 --accumulation 2 --grpo.group_size 2 --slots 2"
-# Half of each row is pictures, and it has 30 s of sound as well.
-_OMNI = "--max_image_tokens 2048 --max_audio_seconds 30"
+_OMNI = "--max_image_tokens 1024"  # NVIDIA's Omni figures are for receipts: a picture a row, and no sound
 # The flags of each job that NVIDIA has published a speed for, and our target in tokens a second a GPU.
 SPEEDS = {
     "omni_sft": (f"sft_64_rows_h100_8 {_OMNI}", 18_200),
@@ -74,15 +74,18 @@ def report_memory(name: str) -> None:
         )
         peak = plan.peak_bytes_per_device
         print(f"{name}: {_summary(plan)}")
+        assert plan.fits
     assert peak <= LIMITS[name] * GIB, f"over its limit of {LIMITS[name]} GiB"
 
 
 def report_speed(name: str) -> None:
     recipe, target = SPEEDS[name]
-    with tempfile.TemporaryDirectory() as text_only:
-        language = json.loads(Path(RELEASED, "config.json").read_text())["llm_config"]
-        Path(text_only, "config.json").write_text(json.dumps(language))
-        plan = _plan(recipe, text_only if name.startswith("text") else RELEASED, "h100-8")
+    with tempfile.TemporaryDirectory() as model:
+        shutil.copytree(RELEASED, model, dirs_exist_ok=True)
+        config = json.loads(Path(model, "config.json").read_text())
+        used = config["llm_config"] if name.startswith("text") else config | {"sound_config": None}
+        Path(model, "config.json").write_text(json.dumps(used))
+        plan = _plan(recipe, model, "h100-8")
     print(f"{name}: {_summary(plan)}; {_speed(plan) / target:.0%} of the target")
     assert plan.fits
 

@@ -3,7 +3,7 @@
 model: nvidia/Nemotron-3-Nano-Omni-30B-A3B-Reasoning-BF16
 seq_len: 4096
 batch_size: 64
-accumulation: 4
+accumulation: 8
 recompute: selective
 optimizer: {moments_dtype: bfloat16}
 learning_rate: 6.0e-6

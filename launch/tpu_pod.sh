@@ -16,6 +16,6 @@ gcloud compute tpus tpu-vm ssh "$name" "${on_every_host[@]}" --command "
   set -e
   mkdir -p omni_jax && tar -xf omni_jax.tar -C omni_jax && cd omni_jax
   python3 -m pip install --quiet --user uv
-  python3 -m uv venv --quiet --allow-existing --python 3.12
+  python3 -m uv venv --quiet --clear
   python3 -m uv pip install --quiet --python .venv -c constraints.txt '.[tpu]'
   .venv/bin/python -m launch.train --hosts.detect true $(printf '%q ' "$@")"

@@ -60,7 +60,7 @@ class Plan:
     fits: bool
     memory: dict[str, int]
     collective_bytes_per_device: dict[str, int] | None  # a step; known only from a compiler
-    estimated_step_seconds: float  # from stated rates, for full rows that are supervised throughout
+    estimated_step_seconds: float  # from stated rates, at even routing, for full rows that are supervised throughout
     estimated_tokens_per_second: float  # of all devices
     seconds: dict[str, float]  # by part
     host_waits: int  # a step
@@ -79,7 +79,10 @@ class Plan:
         lines += table(f"Memory a device ({self.method})", self.memory | totals)
         if self.collective_bytes_per_device:
             lines += table("Sent by a device in a step", self.collective_bytes_per_device)
-        lines += ["", "Time of a step (estimated from stated rates, not measured)"]
+        lines += [
+            "",
+            "Time of a step at even routing, without any sampling (estimated from stated rates, not measured)",
+        ]
         times = self.seconds | {"step": self.estimated_step_seconds}
         lines += [f"  {part:<48}{1000 * seconds:>10.1f} ms" for part, seconds in times.items()]
         rate, devices = self.estimated_tokens_per_second, math.prod(self.mesh.values())

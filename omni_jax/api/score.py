@@ -2,14 +2,18 @@
 
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+from jax.sharding import Mesh
 
 from omni_jax.api.datasets import DataSettings, read_dataset
 from omni_jax.api.session import USUAL_ROW, ModelSettings, open_session
 from omni_jax.config import Json
+from omni_jax.data.dataset import Dataset
 from omni_jax.data.loader import Loader
 from omni_jax.errors import UserError
 from omni_jax.ops.workload import Workload
+from omni_jax.sharding import DATA
 from omni_jax.train.scoring import score_examples
 from omni_jax.weights.source import Source
 
@@ -25,10 +29,20 @@ class ScoreSettings(DataSettings, ModelSettings):
         return Workload(self.batch_size, self.seq_len or USUAL_ROW, adapter_rank=source.lora.rank)
 
 
+def _useful_rows(settings: ScoreSettings, dataset: Dataset, mesh: Mesh) -> int:
+    """An empty row costs as much as a full one. Where long chats lengthen the rows, a step keeps its usual tokens."""
+    rows = min(settings.batch_size, len(dataset))
+    if settings.seq_len is None:
+        longest = int(dataset.footprints[:, 0].max())
+        rows = min(rows, max(mesh.shape[DATA], settings.batch_size * USUAL_ROW // longest))
+    return rows
+
+
 def score(settings: ScoreSettings) -> Iterator[Json]:
     """Score chats, in input order: id, token_ids, logprobs and loss_mask."""
     with open_session(settings) as session:
-        planner = settings.planner(read_dataset(settings, session.processor, need_targets=False))
+        dataset = read_dataset(settings, session.processor, need_targets=False)
+        planner = replace(settings, batch_size=_useful_rows(settings, dataset, session.mesh)).planner(dataset)
         model = session.source.load(session.execution)
     with Loader(planner, session.config, session.mesh) as loader:
         for step in loader:

@@ -30,7 +30,7 @@ class Compiler:
 
     def __init__(self, platform: str, context: Callable[[], AbstractContextManager[None]]) -> None:
         memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        threads = compiles_at_once(platform, jax.process_count(), os.process_cpu_count() or 1, memory_bytes)
+        threads = compiles_at_once(platform, jax.process_count(), os.cpu_count() or 1, memory_bytes)
         self._platform, self._context = platform, context
         self._lowering = ThreadPoolExecutor(1, "lower")  # it is Python, which more threads would not speed up
         self._compiling = ThreadPoolExecutor(threads, "compile")
