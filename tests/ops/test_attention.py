@@ -8,6 +8,7 @@ import pytest
 from omni_jax.errors import UserError
 from omni_jax.ops.attention import KERNELS, attend, supports
 from omni_jax.ops.attention.cached import KeyValues, attend_cached
+from omni_jax.ops.attention.one_row import as_one_row
 from omni_jax.ops.attention.ranges import KeyRanges, segment_ranges
 from omni_jax.ops.attention.xla import blockwise_attention
 from omni_jax.sharding import TOKENS, shard
@@ -126,6 +127,18 @@ def library_forward(query, key, value, *, k_start, k_end, logits_scale, **_):
     peak = scores.max(-1, where=visible, initial=-jnp.inf)
     output = dense(*(array[None].astype(jnp.float32) for array in (query, key, value)), visible)[0]
     return output.astype(query.dtype), (peak, jnp.exp(scores - peak[..., None]).sum(-1, where=visible))
+
+
+@pytest.mark.parametrize(
+    ("time", "context", "padded"), [(64, 300, 384), (128, 300, 384), (64, 256, 256), (192, 90, 256)]
+)
+def test_kernels_get_whole_blocks_of_keys(time, context, padded):
+    def attention(query, key, value, ranges):
+        assert len(key) == len(value) == padded >= ranges.stop.max()
+        return query
+
+    query, key = np.zeros((1, time, 1, 1)), np.zeros((1, context, 1, 1))
+    as_one_row(attention, 128, (query, key, key), KeyRanges(np.zeros((1, time), int), np.full((1, time), context)))
 
 
 @pytest.mark.parametrize("kernel", ["xla", "mosaic_gpu"])

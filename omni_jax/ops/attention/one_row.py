@@ -12,6 +12,12 @@ type Queries = Float[Array, "rows time heads size"]
 type Keys = Float[Array, "rows time kv_heads size"]
 
 
+def _whole_blocks(tokens: Float[Array, "time heads size"], block: int, at_least: int) -> Array:
+    """A kernel may ignore a last block that is not whole."""
+    missing = max(-len(tokens) % block, at_least - len(tokens))
+    return jnp.pad(tokens, ((0, missing), (0, 0), (0, 0))) if missing else tokens
+
+
 def as_one_row(
     attention: Callable[[Array, Array, Array, KeyRanges], Array],
     block: int,
@@ -23,5 +29,5 @@ def as_one_row(
     filler = jnp.arange(rows * time, rows * time + -(rows * time) % block)
     offset = jnp.arange(rows)[:, None] * inputs[1].shape[1]  # a cache has more keys than queries
     ranges = KeyRanges(jnp.append(ranges.start + offset, filler), jnp.append(ranges.stop + offset, filler + 1))
-    query, key, value = (jnp.pad(jax.lax.collapse(array, 0, 2), ((0, len(filler)), (0, 0), (0, 0))) for array in inputs)
+    query, key, value = (_whole_blocks(jax.lax.collapse(array, 0, 2), block, len(ranges.start)) for array in inputs)
     return attention(query, key, value, ranges)[: rows * time].reshape(inputs[0].shape)
