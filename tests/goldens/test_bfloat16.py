@@ -11,7 +11,8 @@ import scipy.stats
 
 from omni_jax.model.layers import Execution
 from omni_jax.model.state import weights_of, with_weights
-from omni_jax.ops.attention import attend, query_dtype
+from omni_jax.ops.attention import KERNELS, attend, query_dtype
+from omni_jax.ops.attention.ranges import segment_ranges
 from omni_jax.ops.grouped_matmul import grouped_matmul
 from omni_jax.ops.ssd import selective_scan
 from omni_jax.train.step import Step, cross_entropy, trainable_paths
@@ -20,6 +21,7 @@ from tests.goldens import rounding
 from tests.goldens.family import GOLDENS, read_golden
 from tests.goldens.ours import CHATS, batch_of, load_float32
 from tests.ops.accelerators import gpu_interpreter, tpu_interpreter
+from tests.ops.test_attention import library_forward
 from tests.support import CHECKPOINT
 
 TIE = 1.01  # where both sides round at the same places, the order of their sums decides which is nearer
@@ -83,12 +85,33 @@ def test_the_scan(kernel):
 def test_the_scan_with_a_long_memory(kernel):
     ratios = op_ratios("long_memory", scan, rounding.long_memory_inputs(), kernel)
     assert ratios["y"] <= TIE
+    assert all(ratio <= 1.2 for ratio in ratios.values()), ratios  # the known shortfall is 1.15
     if not max(ratios.values()) <= TIE:
         pytest.xfail(f"Our matmuls take bfloat16, and those of transformers' plain scan take float32: {ratios}")
 
 
 def test_attention():
     check("attention", attention, rounding.attention_inputs(), "xla")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kernel", ["mosaic_gpu", "mma"])
+def test_gpu_attentions_gradients(kernel, monkeypatch):
+    """The backward kernels are ours. The interpreter cannot run tokamax's forward kernel, which has a stand-in."""
+    from omni_jax.ops.attention.flash import flash_attention
+
+    def flash(kernel, query, key, value):
+        if kernel == "xla":
+            return attention(kernel, query, key, value)
+        ranges = segment_ranges(jnp.ones(query.shape[:2], jnp.int32), causal=True)
+        return flash_attention(query.astype(key.dtype), key, value, ranges, True, KERNELS.blocks(kernel))
+
+    monkeypatch.setattr(KERNELS.blocks(kernel).library, "flash_attention_kernel", library_forward)
+    ratios = op_ratios("attention", flash, rounding.attention_inputs(), kernel, gpu_interpreter)
+    assert ratios["key"] <= TIE and ratios["value"] <= TIE, ratios
+    assert ratios["query"] <= 1.2  # the known shortfall is 1.16
+    if ratios["query"] > TIE:
+        pytest.xfail(f"To free registers, the softmax's weights are rounded before the scores' gradient: {ratios}")
 
 
 @pytest.mark.slow
@@ -99,7 +122,13 @@ def test_splash_attention_from_its_projection():
 
 @pytest.mark.parametrize(
     ("kernel", "interpreter"),
-    [("xla", nullcontext), slow("mosaic_gpu", gpu_interpreter), slow("mosaic_tpu", tpu_interpreter)],
+    [
+        ("xla", nullcontext),
+        slow("mosaic_gpu", gpu_interpreter),
+        slow("mma", gpu_interpreter),
+        slow("tcgen05", partial(gpu_interpreter, "b200")),
+        slow("mosaic_tpu", tpu_interpreter),
+    ],
 )
 def test_the_grouped_matmul(kernel, interpreter):
     check("matmul", matmul, rounding.matmul_inputs(), kernel, interpreter)
