@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -17,6 +18,7 @@ from omni_jax.ops.low_rank import grouped_low_rank
 from omni_jax.ops.ssd import selective_scan
 
 type Arrays = dict[str, Any]
+type Seed = int | Int[Array, ""]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +28,7 @@ class Case(ABC):
     calls: int = 1  # how much its time counts beside the op's other cases
 
     @abstractmethod
-    def inputs(self) -> tuple[Arrays, Arrays]:
+    def inputs(self, seed: Seed = 0) -> tuple[Arrays, Arrays]:
         """Those that have gradients, and the others. It is traced, so that the device draws them."""
 
     @abstractmethod
@@ -45,7 +47,7 @@ class Case(ABC):
         return [*outputs(varied), *values, *jax.tree.leaves(pull_back(values))]
 
 
-def _normals(dtype: DTypeLike, seed: int = 0, **shapes: tuple[int, ...]) -> Arrays:
+def _normals(dtype: DTypeLike, seed: Seed, **shapes: tuple[int, ...]) -> Arrays:
     keys = jax.random.split(jax.random.key(seed), len(shapes))
     return {name: jax.random.normal(key, shape, dtype) for key, (name, shape) in zip(keys, shapes.items(), strict=True)}
 
@@ -72,10 +74,11 @@ class ScanCase(Case):
     state_size: int
     chunk_size: int
 
-    def inputs(self) -> tuple[Arrays, Arrays]:
+    def inputs(self, seed: Seed = 0) -> tuple[Arrays, Arrays]:
         tokens, projection = (self.rows, self.time, self.heads), (self.rows, self.time, self.groups, self.state_size)
-        varied = _normals(self.dtype, x=(*tokens, self.head_size), b=projection, c=projection)
-        varied |= _normals(jnp.float32, 1, dt=tokens, state=(self.rows, self.heads, self.head_size, self.state_size))
+        varied = _normals(self.dtype, seed, x=(*tokens, self.head_size), b=projection, c=projection)
+        state = (self.rows, self.heads, self.head_size, self.state_size)
+        varied |= _normals(jnp.float32, seed + 1, dt=tokens, state=state)
         varied["dt"] = jax.nn.softplus(varied["dt"] - 3)
         decay = -np.geomspace(0.05, 4, self.heads, dtype=np.float32)  # the slowest heads remember over several chunks
         return varied, {"a": decay, "segment_ids": _documents(self.rows, self.time, self.time)}
@@ -96,10 +99,10 @@ class AttentionCase(Case):
     causal: bool = True
     longest: int | None = None
 
-    def inputs(self) -> tuple[Arrays, Arrays]:
+    def inputs(self, seed: Seed = 0) -> tuple[Arrays, Arrays]:
         query, key = ((self.rows, self.time, heads, self.head_size) for heads in (self.heads, self.kv_heads))
         segment_ids = _documents(self.rows, self.time, self.longest or self.time)
-        return _normals(self.dtype, query=query, key=key, value=key), {"segment_ids": segment_ids}
+        return _normals(self.dtype, seed, query=query, key=key, value=key), {"segment_ids": segment_ids}
 
     def outputs(self, kernel: str, inputs: Arrays) -> list[Array]:
         mixed = attend(**inputs, causal=self.causal, kernel=kernel, longest=self.longest)
@@ -108,18 +111,32 @@ class AttentionCase(Case):
 
 @dataclass(frozen=True, kw_only=True)
 class PrefillCase(AttentionCase):
-    """Attention of a prompt's chunk over a cache that is partly full."""
+    """Attention of a prompt's chunk over a cache. The last row's chunk fills its cache."""
 
-    def inputs(self) -> tuple[Arrays, Arrays]:
-        varied, fixed = super().inputs()
-        shape = (self.rows, 2 * self.time, self.kv_heads, self.head_size)
-        lengths = (self.time // 3 * jnp.arange(1, self.rows + 1)) % self.time
+    def inputs(self, seed: Seed = 0) -> tuple[Arrays, Arrays]:
+        varied, fixed = super().inputs(seed)
+        context = 2 * self.time + 127  # the last block is not whole, and has enough keys to be missed
+        shape = (self.rows, context, self.kv_heads, self.head_size)
+        room = context - np.count_nonzero(fixed["segment_ids"][-1])
+        lengths = room * jnp.arange(1, self.rows + 1) // self.rows
         return varied, fixed | {
-            "cache": KeyValues(**_normals(self.dtype, 1, keys=shape, values=shape), lengths=lengths)
+            "cache": KeyValues(**_normals(self.dtype, seed + 1, keys=shape, values=shape), lengths=lengths)
         }
 
     def outputs(self, kernel: str, inputs: Arrays) -> list[Array]:
         return [_where_real(attend_cached(**inputs, kernel=kernel)[0], inputs["segment_ids"])]
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(1, 2, 3))
+def _fill_spare_rows(array: Array, used: int, value: float, gradient: float) -> Array:
+    """Rows from `used` on become `value`, and in the backward pass `gradient`."""
+    return jnp.where(jnp.arange(len(array))[:, None] < used, array, value)
+
+
+_fill_spare_rows.defvjp(
+    lambda array, *settings: (_fill_spare_rows(array, *settings), None),
+    lambda used, value, gradient, _, d_array: (_fill_spare_rows(d_array, used, gradient, value),),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,13 +149,13 @@ class ExpertsCase(Case):
     weight_dtype: str
     adapter_rank: int | None
 
-    def inputs(self) -> tuple[Arrays, Arrays]:
-        varied = _normals(self.dtype, rows=(self.rows + self.spare_rows, self.input_width))
+    def inputs(self, seed: Seed = 0) -> tuple[Arrays, Arrays]:
+        varied = _normals(self.dtype, seed, rows=(self.rows + self.spare_rows, self.input_width))
         if rank := self.adapter_rank:
             a, b = (self.experts, rank, self.input_width), (self.experts, self.output_width, rank)
-            varied |= _normals(self.weight_dtype, 1, a=a, b=b)
+            varied |= _normals(self.weight_dtype, seed + 1, a=a, b=b)
         shape = (self.experts, self.output_width, self.input_width)
-        weight = _normals(self.weight_dtype, 2, weight=shape)
+        weight = _normals(self.weight_dtype, seed + 2, weight=shape)
         fixed = {"sizes": self._sizes()}
         return (varied, fixed | weight) if self.adapter_rank else (varied | weight, fixed)
 
@@ -158,8 +175,7 @@ class ExpertsCase(Case):
                 products.append(grouped_low_rank(rows, inputs["a"], inputs["b"], sizes, scale, kernel=kernel))
             return products
 
-        def in_use(array: Array) -> Array:
-            return jnp.where(jnp.arange(len(array))[:, None] < self.rows, array, 0)
-
-        inputs = inputs | {"rows": in_use(inputs["rows"])}  # which also clears the spare rows' gradient
-        return list(map(in_use, jax.shard_map(on_device, out_specs=jax.P(), check_vma=False)(inputs)))
+        # In both directions, spare rows reach the kernel as NaN, and what it leaves in them is cleared.
+        inputs = inputs | {"rows": _fill_spare_rows(inputs["rows"], self.rows, np.nan, 0)}
+        products = jax.shard_map(on_device, out_specs=jax.P(), check_vma=False)(inputs)
+        return [_fill_spare_rows(product, self.rows, 0, np.nan) for product in products]

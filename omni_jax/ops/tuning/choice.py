@@ -11,7 +11,7 @@ from omni_jax.ops.tuning.cases import Case
 from omni_jax.ops.tuning.hosts import first_named, worst_trials
 from omni_jax.ops.tuning.shares import cases_for
 from omni_jax.ops.tuning.store import Choice, choice_file, read_choice, write_choice
-from omni_jax.ops.tuning.trials import Clock, Trial, run_trials
+from omni_jax.ops.tuning.trials import Clock, Trial, report_fault, run_trials
 from omni_jax.ops.workload import Workload
 
 log = logging.getLogger(__name__)
@@ -50,11 +50,13 @@ def _choose(op: str, wanted: str | None, options: Sequence[str], cases: Sequence
     def passing(kernels: Sequence[str], clock: Clock | None = None) -> dict[str, Trial]:
         if list(kernels) == ["xla"]:
             return {"xla": Trial()}
-        trials = worst_trials(run_trials(kernels, cases, clock))
+        here = run_trials(op, kernels, cases, clock)
+        trials = worst_trials(here)
         for kernel, trial in trials.items():
             if trial.fault:
                 faults[kernel] = trial.fault
-                log.warning("KERNEL CHECK FAILED: %s for %s, as %s. The next best serves.", kernel, op, trial.fault)
+                if not here[kernel].fault:
+                    report_fault(op, kernel, trial.fault)
         return {kernel: trial for kernel, trial in trials.items() if not trial.fault}
 
     if wanted and passing([wanted]):
@@ -74,7 +76,8 @@ def _choose(op: str, wanted: str | None, options: Sequence[str], cases: Sequence
     }
     log.info("  %s", ", ".join(f"{kernel} {1e3 * time:.3g} ms" for kernel, time in seconds.items()))
     fastest = _fastest(seconds)
-    write_choice(file, Choice(fastest, faults))
+    if "xla" not in faults:  # or the trouble is the machine's, and the other faults prove nothing
+        write_choice(file, Choice(fastest, faults))
     return fastest
 
 

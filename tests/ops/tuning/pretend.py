@@ -26,6 +26,7 @@ SMALL = OmniConfig.from_folder(CHECKPOINT)
 class Pretend:
     seconds: dict[str, float]  # of each candidate, in their order
     wrong: tuple[str, ...] = ()
+    crashing: tuple[str, ...] = ()
     now: float = 0.0
     ran: set[str] = field(default_factory=set)
     timed: bool = False
@@ -40,6 +41,8 @@ class Pretend:
             self.ran.add(kernel)
             return value
 
+        if kernel in self.crashing:
+            raise RuntimeError("an illegal address")
         one = jax.pure_callback(run, jax.ShapeDtypeStruct((), jnp.float32), jnp.float32(1))
         return x * one * (1.1 if kernel in self.wrong else 1), state
 

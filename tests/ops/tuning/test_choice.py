@@ -1,4 +1,5 @@
 import json
+import logging
 import socket
 import subprocess
 import sys
@@ -6,9 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from omni_jax.errors import UserError
 from omni_jax.ops.kernels import Kernels
 from omni_jax.ops.selection import KernelRequest
-from omni_jax.ops.tuning import choice, store, tuned_kernels
+from omni_jax.ops.tuning import choice, store, trials, tuned_kernels
 from omni_jax.ops.workload import Workload
 from tests.ops.tuning.pretend import SMALL, Pretend
 
@@ -87,6 +89,40 @@ def test_a_flag_comes_before_the_run_and_the_run_before_the_cache(caplog):
 def test_a_wanted_kernel_that_cannot_serve_is_replaced_loudly(wanted, caplog):
     assert Pretend(FIRST_WINS, wrong=("first",)).choose(**wanted) == "second"
     assert f"{next(iter(wanted.values()))} for scan" in caplog.text
+
+
+@pytest.mark.parametrize("path", ["asked", "resumed", "cached", "timed"])
+def test_a_kernel_that_hangs_has_been_named(path, caplog):
+    class Hanging(Pretend):
+        def scan(self, *arguments, kernel, **options):
+            if kernel == "first":
+                raise KeyboardInterrupt
+            return super().scan(*arguments, kernel=kernel, **options)
+
+    if path == "cached":
+        Pretend(FIRST_WINS).choose()
+    with caplog.at_level(logging.INFO, "omni_jax"), pytest.raises(KeyboardInterrupt):
+        Hanging(FIRST_WINS).choose(**{path: "first"} if path in ("asked", "resumed") else {})
+    assert "first for scan" in caplog.messages[-1] and "--kernels.scan xla" in caplog.messages[-1]
+
+
+def test_a_kernel_that_breaks_the_device_ends_the_job_with_its_name(cache, caplog, monkeypatch):
+    def block_until_ready(arrays):
+        if "KERNEL CHECK FAILED: second for scan, as it raised RuntimeError" in caplog.text:
+            raise RuntimeError("the context is lost")
+        return arrays
+
+    assert Pretend(SECOND_WINS, crashing=("first",)).choose(dtype="bfloat16") == "second"  # the device survives
+    kept = list(cache.iterdir())
+    monkeypatch.setattr(trials.jax, "block_until_ready", block_until_ready)
+    with pytest.raises(UserError, match=r"second for scan left the device unusable.*--kernels\.scan xla"):
+        Pretend(SECOND_WINS, crashing=("second",)).choose()
+    assert list(cache.iterdir()) == kept
+
+
+def test_nothing_is_cached_if_the_xla_form_fails(cache):
+    assert Pretend(SECOND_WINS, crashing=("xla",)).choose() == "xla"
+    assert not cache.exists()
 
 
 def test_the_cpu_checks_and_times_nothing(monkeypatch, cache):

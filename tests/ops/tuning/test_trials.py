@@ -18,6 +18,7 @@ from omni_jax.ops.tuning.trials import GPU_OPTIONS, TOLERANCE, run_trials, worst
 from omni_jax.ops.workload import Workload
 from omni_jax.sharding import MeshShape
 from tests.ops.accelerators import lower_for
+from tests.ops.test_every_candidate import lower_case
 from tests.support import RELEASED
 
 FULL = OmniConfig.from_folder(RELEASED)
@@ -87,6 +88,11 @@ def wrong_gradient(x):
     return 1.1 * x - jax.lax.stop_gradient(0.1 * x)
 
 
+def in_whole_blocks(cache, block=32):
+    whole = cache.keys.shape[1] // block * block
+    return cache._replace(keys=cache.keys[:, :whole], values=cache.values[:, :whole])
+
+
 FAULTS = {
     "initial state": (SCAN, "selective_scan", lambda real, *args: real(*args[:-1], None)),
     "final state": (SCAN, "selective_scan", lambda real, *args: (real(*args)[0], args[-1])),
@@ -97,6 +103,16 @@ FAULTS = {
         PrefillCase(**ATTENTION),
         "attend_cached",
         lambda real: real(cache=real.keywords["cache"]._replace(lengths=jnp.zeros(1, int))),
+    ),
+    "the cache's last keys": (
+        PrefillCase(**ATTENTION),
+        "attend_cached",
+        lambda real: real(cache=in_whole_blocks(real.keywords["cache"])),
+    ),
+    "spare rows": (
+        EXPERTS,
+        "grouped_matmul",
+        lambda real, x, w, sizes: real(x, w, sizes.at[-1].add(EXPERTS.spare_rows)),
     ),
     "the weight's gradient": (EXPERTS, "grouped_matmul", lambda real, x, w, sizes: real(x, wrong_gradient(w), sizes)),
     "adapters": (
@@ -118,7 +134,7 @@ def test_a_case_finds(fault, monkeypatch):
 
     monkeypatch.setattr(cases, "grouped_matmul", lambda *arguments, kernel: product(*arguments, "xla"))
     monkeypatch.setattr(cases, name, op)
-    reason = run_trials(["faulty"], [case], None)["faulty"].fault
+    reason = run_trials("op", ["faulty"], [case], None)["faulty"].fault
     assert ("raised ZeroDivisionError" if fault == "a refusal" else "relative error") in reason
 
 
@@ -138,7 +154,24 @@ def test_what_a_kernel_leaves_in_spare_rows_is_no_fault(monkeypatch):
 
     littered.defvjp(lambda rows: (littered(rows), None), lambda _, d_rows: (littered(d_rows),))
     monkeypatch.setattr(cases, "grouped_matmul", product)
-    assert run_trials(["littering"], [EXPERTS], None)["littering"].fault is None
+    assert run_trials("experts", ["littering"], [EXPERTS], None)["littering"].fault is None
+
+
+def test_a_kernel_cannot_pass_on_the_answers_that_an_earlier_run_left(monkeypatch):
+    memory = np.zeros((1, 48, 2, 8), np.float32)
+
+    def write(kernel, answers):
+        rows = slice(24 if kernel == "lazy" else None)
+        memory[:, rows] = answers[:, rows]
+        return memory.copy()
+
+    def attend(query, kernel, **_):
+        return jax.pure_callback(partial(write, kernel), jax.ShapeDtypeStruct(query.shape, query.dtype), query)
+
+    monkeypatch.setattr(cases, "attend", attend)
+    trials = run_trials("attention", ["sound", "lazy"], [AttentionCase(**ATTENTION)], None)
+    assert trials["sound"].fault is None
+    assert "relative error" in trials["lazy"].fault
 
 
 @pytest.mark.slow
@@ -147,7 +180,7 @@ def test_sound_kernels_pass_in_bfloat16_with_room_to_spare(op, kernel, monkeypat
     monkeypatch.setattr("omni_jax.ops.tuning.trials.TOLERANCE", TOLERANCE / 2)
     case = cases_for(op, FULL, "bfloat16", Workload(1, 4096, gradients=True))[0]
     small = dataclasses.replace(case, heads=2, kv_heads=1) if op == "attention" else case
-    assert run_trials([kernel], [small], None)[kernel].fault is None
+    assert run_trials(op, [kernel], [small], None)[kernel].fault is None
 
 
 @pytest.mark.slow
@@ -162,11 +195,6 @@ def test_every_case_lowers_with_the_first_choice(hardware):
     for op, op_cases in zip(OPS, shares(hardware, MeshShape(), workload), strict=True):
         kernel = getattr(kernels, op)
         for case in op_cases:
-            leaves, tree = jax.tree.flatten(jax.eval_shape(case.inputs))
-
-            def results(*leaves, case=case, tree=tree, kernel=kernel):
-                return case.results(kernel, *tree.unflatten(leaves))
-
-            text = lower_for(hardware, results, *((leaf.shape, leaf.dtype) for leaf in leaves)).as_text()
+            text = lower_case(hardware, case, kernel).as_text()
             uses_xla = isinstance(case, PrefillCase) and hardware == "v6e-1"
             assert ("tpu_custom_call" in text or "mosaic_gpu" in text) != uses_xla, case
