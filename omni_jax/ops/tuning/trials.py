@@ -120,7 +120,7 @@ def _trial(kernel: str, checks: Sequence[_Check], clock: Clock | None) -> Trial:
     return Trial(seconds)
 
 
-def _jit(function: Callable[..., Any]) -> Callable[..., Any]:
+def _jit(function: Callable[..., Any]) -> jax.stages.Wrapped:
     return jax.jit(function, compiler_options=GPU_OPTIONS if jax.local_devices()[0].platform == "gpu" else None)
 
 
