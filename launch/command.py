@@ -16,6 +16,7 @@ import jax
 from jsonargparse import ArgumentError, ArgumentParser, set_parsing_settings
 
 from omni_jax.errors import Interrupted, UserError
+from omni_jax.train.compiler import still_compiling
 
 _RECIPES = resources.files("configs")
 
@@ -77,11 +78,18 @@ def parse_job[S, R](supervised: type[S], rl: type[R], description: str | None, a
         return parse(rl, description, arguments)
 
 
+def _exit(status: int) -> NoReturn:
+    if still_compiling():
+        sys.stdout.flush()
+        os._exit(status)
+    sys.exit(status)
+
+
 def _leave(status: int, message: str) -> NoReturn:
     print(message, file=sys.stderr, flush=True)
     if jax.distributed.is_initialized():
         os._exit(status)  # a clean exit would wait for the other hosts, which are waiting for this one
-    sys.exit(status)
+    _exit(status)
 
 
 def run(command: Callable[[Sequence[str]], object], arguments: Sequence[str] | None = None) -> None:
@@ -95,8 +103,8 @@ def run(command: Callable[[Sequence[str]], object], arguments: Sequence[str] | N
     except (UserError, OSError) as error:
         _leave(1, f"error: {error}")
     except Interrupted as stop:
-        print(stop, file=sys.stderr)
-        sys.exit(128 + stop.signal_number)
+        print(stop, file=sys.stderr, flush=True)
+        _exit(128 + stop.signal_number)
     except KeyboardInterrupt:
         _leave(130, "Interrupted.")
     except Exception:

@@ -51,7 +51,7 @@ class Layer(nnx.Module):
                     mixed, balance = self.mixer(normed, segment_ids)
                 case Mlp():
                     mixed = self.mixer(normed)
-        return (x + mixed).astype(x.dtype), memory, balance
+        return x + mixed, memory, balance
 
 
 def run_layers(

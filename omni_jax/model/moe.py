@@ -111,5 +111,4 @@ class MixtureOfExperts(nnx.Module):
         else:
             latent, rounds = routed_experts(self.experts, self.fc1_latent_proj(x), chosen, gates)
             routed = self.fc2_latent_proj(latent)
-        # In float32, so that this sum and the residual's are rounded once.
-        return routed.astype(jnp.float32) + self.shared_experts(x), balance._replace(rounds=rounds)
+        return routed + self.shared_experts(x), balance._replace(rounds=rounds)

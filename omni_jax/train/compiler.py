@@ -12,6 +12,12 @@ from omni_jax.hardware import GIB
 
 # What is set aside for each compile at the released size. XLA runs parts of a compile on several cores.
 _CORES_A_COMPILE, _BYTES_A_COMPILE = 2, 24 * GIB
+_unfinished: set[Future[jax.stages.Compiled]] = set()
+
+
+def still_compiling() -> bool:
+    """A compile cannot be stopped, and Python would wait minutes for it before exiting."""
+    return any(not program.done() for program in _unfinished.copy())
 
 
 def compiles_at_once(platform: str, hosts: int, cores: int, memory_bytes: int) -> int:
@@ -46,6 +52,8 @@ class Compiler:
     def start(self, name: Hashable, trace: Callable[[], jax.stages.Traced]) -> None:
         lowered = self._lowering.submit(self._in_context, lambda: trace().lower())
         self._programs[name] = self._compiling.submit(self._in_context, lambda: lowered.result().compile())
+        _unfinished.add(self._programs[name])
+        self._programs[name].add_done_callback(_unfinished.discard)
 
     def wait_for(self, name: Hashable) -> None:
         """Raises what its compile raised. A program that was never started compiles when it is first called."""

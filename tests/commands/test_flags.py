@@ -66,6 +66,7 @@ def test_every_recipe_parses_from_any_folder(recipe, tmp_path, monkeypatch):
 def test_a_mistake_gives_one_message_and_no_traceback(flags, cause, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("logging.basicConfig", lambda **_: None)  # leave pytest's handlers
+    monkeypatch.setattr("launch.command.still_compiling", lambda: False)  # an earlier test's must not end this process
     (tmp_path / "typo.yaml").write_text("lerning_rate: 1\n")
     usual = ["--model", str(CHECKPOINT), "--data", str(CHATS), "--output", "run"]
     with pytest.raises(SystemExit, match="1"):
