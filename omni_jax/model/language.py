@@ -66,7 +66,8 @@ def run_layers(
     for index in range(len(layers)):
         # The next layer's gradients are due with this one's input's, so that their reduction overlaps this layer.
         x, layers[index + 1 : index + 2] = gradients_together((x, layers[index + 1 : index + 2]))
-        x, _, balance = apply(layers[index], x, segment_ids)
+        is_last = index == len(layers) - 1  # its backward pass comes first, so recomputing it would free nothing
+        x, _, balance = (Layer.__call__ if is_last else apply)(layers[index], x, segment_ids)
         if balance is not None:
             balances[index] = balance
     return x, balances
