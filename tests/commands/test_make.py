@@ -90,6 +90,14 @@ def test_with_no_way_to_get_it_a_line_says_how(machine):
     assert f"uv python install {WANTED}" in finished.stderr.splitlines()[0]
 
 
+def test_an_environment_that_can_run_the_project_stays(machine):
+    machine.add_python(f"bin/python{WANTED}", WANTED)
+    machine.add_python("bin/python3.13", "3.13")
+    machine.install("PYTHON=python3.13")
+    machine.install()
+    assert machine.installs == ["3.13"]
+
+
 def test_an_environment_of_another_python_is_made_anew(machine):
     machine.add_python(f"bin/python{WANTED}", WANTED)
     machine.install("PYTHON=python3")

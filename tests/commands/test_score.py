@@ -1,3 +1,6 @@
+import json
+import shutil
+
 import numpy as np
 import pytest
 
@@ -41,3 +44,18 @@ def test_the_data_file_is_never_overwritten(tmp_path):
     with pytest.raises(UserError, match="the data file"):
         command.main(["--model", str(CHECKPOINT), "--data", str(data), "--output", str(data)])
     assert read_jsonl(data) == read_jsonl(CHATS)[:1]
+
+
+@pytest.mark.parametrize(("lengths", "rows"), [([20], 1), ([20] * 9, 8), ([20] * 9 + [9000], 3)])
+def test_few_or_long_chats_get_fewer_rows(lengths, rows, small_model, tmp_path, monkeypatch):
+    shapes = []
+    monkeypatch.setattr(
+        "omni_jax.api.score.score_examples", lambda _, step, **__: shapes.append(step.batch.extent) or ()
+    )
+    chats = [{"messages": [{"role": "user", "content": "Q" * length}]} for length in lengths]
+    model = shutil.copytree(small_model, tmp_path / "model")
+    config = json.loads((model / "config.json").read_text())
+    config["llm_config"]["max_position_embeddings"] = 16384
+    (model / "config.json").write_text(json.dumps(config))
+    list(score(ScoreSettings(model=str(model), data=str(write_jsonl(tmp_path / "chats.jsonl", chats)))))
+    assert {count for count, _ in shapes} == {rows}

@@ -109,10 +109,7 @@ def test_gpu_attentions_gradients(kernel, monkeypatch):
 
     monkeypatch.setattr(KERNELS.blocks(kernel).library, "flash_attention_kernel", library_forward)
     ratios = op_ratios("attention", flash, rounding.attention_inputs(), kernel, gpu_interpreter)
-    assert ratios["key"] <= TIE and ratios["value"] <= TIE, ratios
-    assert ratios["query"] <= 1.2  # the known shortfall is 1.16
-    if ratios["query"] > TIE:
-        pytest.xfail(f"To free registers, the softmax's weights are rounded before the scores' gradient: {ratios}")
+    assert all(ratios[kind] <= TIE for kind in ("query", "key", "value")), ratios
 
 
 @pytest.mark.slow

@@ -101,9 +101,11 @@ class Program:
         query_axis = int(self._of_keys)
         weights = jnp.exp2(product(0) * (self.scale * _LOG2_E) - spread(statistic(0), query_axis))
         on_edge = (offset < self._latest_start) | (offset + self._block > self._earliest_stop)
-        weights = jax.lax.cond(on_edge, hide, lambda weights: weights, weights).astype(self._dtype)  # frees registers
+        weights = jax.lax.cond(on_edge, hide, lambda weights: weights, weights)
+        if self._of_keys:  # their two gradients leave no registers for float32
+            weights = weights.astype(self._dtype)
         d_scores = weights.astype(jnp.float32) * (product(1) - spread(statistic(1), query_axis))
-        return d_scores.astype(self._dtype), weights
+        return d_scores.astype(self._dtype), weights.astype(self._dtype)
 
 
 def head_splits(time: int, heads: int, kv_heads: int) -> int:
