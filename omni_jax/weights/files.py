@@ -10,6 +10,7 @@ from typing import NamedTuple
 import huggingface_hub
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
@@ -19,7 +20,7 @@ from omni_jax.weights.names import released_name
 
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
-FLOAT_DTYPES: dict[str, type[np.generic]] = {"BF16": jnp.bfloat16, "F16": np.float16, "F32": np.float32}
+FLOAT_DTYPES: dict[str, DTypeLike] = {"BF16": jnp.bfloat16, "F16": np.float16, "F32": np.float32}
 
 
 class Stored(NamedTuple):
