@@ -11,6 +11,9 @@ from omni_jax.sharding import MeshShape, make_mesh
 _CACHE = Path(__file__).parents[1] / ".test_cache"
 os.environ.setdefault("HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "huggingface"))
 os.environ |= {"JAX_PLATFORMS": "cpu", "XDG_CACHE_HOME": str(_CACHE)}
+_QUICK_COMPILES = "--xla_backend_optimization_level=0"  # half the time to compile, and twice the time to run
+_OTHER_FLAGS = os.environ.get("XLA_FLAGS", "").replace(_QUICK_COMPILES, "").strip()
+os.environ["XLA_FLAGS"] = f"{_OTHER_FLAGS} {_QUICK_COMPILES}".strip()
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 16)
 jax.config.update("jax_compilation_cache_dir", str(_CACHE / "omni_jax" / "xla"))
@@ -21,6 +24,12 @@ jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.5)
 def one_device_mesh():
     with jax.set_mesh(make_mesh(MeshShape(1, 1, 1))):
         yield
+
+
+@pytest.fixture
+def optimised_commands(monkeypatch):
+    """For commands that run long enough to repay a full compile, which is also what users get."""
+    monkeypatch.setenv("XLA_FLAGS", _OTHER_FLAGS)
 
 
 @pytest.fixture(scope="session")

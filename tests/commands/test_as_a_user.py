@@ -68,7 +68,7 @@ def test_the_manuals_commands_run(page, workspace):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
-def test_the_notebooks_run(path, tmp_path):
+def test_the_notebooks_run(path, tmp_path, optimised_commands):
     notebook = NotebookClient(nbformat.read(path, 4), timeout=900, resources={"metadata": {"path": tmp_path}}).execute()
     last = str(notebook.cells[-1].outputs)
     assert {"1": "says 'red'", "2": "'red'", "3": "image/png"}[path.stem[0]] in last

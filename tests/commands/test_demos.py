@@ -8,7 +8,7 @@ from tests.support import read_jsonl, run_command
 pytestmark = pytest.mark.slow
 
 
-def test_the_demo_learns_every_modality_from_its_media(tmp_path):
+def test_the_demo_learns_every_modality_from_its_media(tmp_path, optimised_commands):
     accuracies = re.findall(r"(image|video|audio) +(\d+)% +(\d+)%", run_command("train", "--output", tmp_path))
     assert [kind for kind, _, _ in accuracies] == ["image", "video", "audio"]
     assert all(int(true) >= 90 and int(shuffled) <= 35 for _, true, shuffled in accuracies), accuracies
@@ -25,9 +25,9 @@ def reward_gains(folder, *flags):
 
 
 @pytest.mark.parametrize("seed", [0, 1, 2])
-def test_the_rl_demo_raises_its_reward(tmp_path, seed):
+def test_the_rl_demo_raises_its_reward(tmp_path, seed, optimised_commands):
     assert min(reward_gains(tmp_path, "--seed", seed)) >= 0.3
 
 
-def test_shuffled_rewards_teach_nothing(tmp_path):
+def test_shuffled_rewards_teach_nothing(tmp_path, optimised_commands):
     assert max(reward_gains(tmp_path, "--grpo.shuffle_rewards", "true")) < 0.3
