@@ -104,6 +104,7 @@ def run(command: Callable[[Sequence[str]], object], arguments: Sequence[str] | N
         _leave(1, f"error: {error}")
     except Interrupted as stop:
         print(stop, file=sys.stderr, flush=True)
+        jax.distributed.shutdown()  # all hosts stop at this step; one that left abruptly would abort the others
         _exit(128 + stop.signal_number)
     except KeyboardInterrupt:
         _leave(130, "Interrupted.")
