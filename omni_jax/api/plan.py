@@ -15,7 +15,7 @@ from omni_jax.api.session import choose_execution, required
 from omni_jax.api.train import TrainSettings
 from omni_jax.batch import Batch, Bucket
 from omni_jax.data.buckets import largest_bucket
-from omni_jax.data.collate import batch_shapes
+from omni_jax.data.collate import placed_batch_shapes
 from omni_jax.hardware import GIB, Hardware, absent_mesh
 from omni_jax.inputs.processor import Processor
 from omni_jax.ops.kernels import Kernels
@@ -25,8 +25,7 @@ from omni_jax.plan.program import read_program
 from omni_jax.plan.timing import Timing, time_program
 from omni_jax.plan.uncompiled import time_from_sizes
 from omni_jax.runtime import compiler_options, memory_share
-from omni_jax.sharding import batch_shardings, filled_rows
-from omni_jax.train.step import train_step
+from omni_jax.sharding import filled_rows
 from omni_jax.train.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -122,18 +121,18 @@ def lower_step(settings: PlanSettings | RlPlanSettings) -> LoweredStep:
         execution = choose_execution(settings, config, settings.recompute)
         model = source.build(execution, settings.adapters(source))
         trainer = Trainer.abstract(source, model, mesh, settings.step(), settings.frozen_parts(buckets))
-        shapes = batch_shapes(config, filled_rows(settings.batch_size, mesh, settings.accumulation), buckets[-1])
-        values: Any = dict.fromkeys(value_names, jax.ShapeDtypeStruct(shapes.extent, jnp.float32))
-        shapes = dataclasses.replace(shapes, values=values)
-        batch = jax.tree.map(lambda like, place: like.update(sharding=place), shapes, batch_shardings(shapes, mesh))
+        rows = filled_rows(settings.batch_size, mesh, settings.accumulation)
+        batch = placed_batch_shapes(config, rows, buckets[-1], mesh)
+        a_value = jax.ShapeDtypeStruct(batch.extent, jnp.float32, sharding=batch.token_ids.sharding)
+        values: Any = dict.fromkeys(value_names, a_value)
+        batch = dataclasses.replace(batch, values=values)
         memory = resident_bytes(trainer, batch)
         if isinstance(settings, RlSettings):
             memory |= sampler_bytes(
                 trainer, min(settings.slots, settings.batch_size), buckets[-1].tokens, bool(settings.grpo.kl_weight)
             )
-        rate = jax.ShapeDtypeStruct((), jnp.float32)
         with execution.precision():
-            traced = train_step.trace(trainer.definition, trainer.state, trainer.frozen, batch, rate)
+            traced = trainer.trace(batch)
             program = traced.lower(lowering_platforms=(Hardware.named(name).platform,))
         timing = time_from_sizes(trainer, batch, buckets[-1], Hardware.named(name).chip)
     return LoweredStep(program, trainer, batch, memory, buckets, dict(mesh.shape), timing)
