@@ -4,7 +4,7 @@ import json
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from omni_jax.errors import UserError
 
@@ -279,6 +279,25 @@ class AudioConfig:
 
 
 @dataclass(frozen=True)
+class FrameRule:
+    """Which frames of a video the model sees."""
+
+    fps: float = 2.0
+    most: int = 256  # the most that the model card names
+    # "even" is vLLM's rule: from the first frame to the last. "nearest" takes the frame nearest to each tick of a
+    # clock, and runs whose record states no rule were trained with it.
+    spacing: Literal["even", "nearest"] = "even"
+
+    def __post_init__(self) -> None:
+        if not 0 < self.fps < math.inf:
+            raise UserError(f"--video_fps is {self.fps}; it must be a finite number above 0.")
+        if self.most < 1:
+            raise UserError(f"--video_frames is {self.most}; it must be above 0.")
+        if self.spacing not in ("even", "nearest"):
+            raise UserError(f"--video_spacing is {self.spacing!r}; it must be even or nearest.")
+
+
+@dataclass(frozen=True)
 class OmniConfig:
     language: LanguageConfig
     vision: VisionConfig | None
@@ -286,6 +305,7 @@ class OmniConfig:
     # The user's choices, which the host's layout and the model must agree on.
     video_pruning: float = 0.0
     video_sound: bool = False
+    frames: FrameRule = FrameRule()
 
     @classmethod
     def from_json(cls, raw: Json, preprocessor: Json) -> Self:
