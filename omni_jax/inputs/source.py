@@ -26,7 +26,15 @@ _READ_ERRORS = (OSError, ValueError, SyntaxError, EOFError, av.FFmpegError, Deco
 @dataclass(frozen=True)
 class Media:
     kind: str
-    source: Source
+    source: Source  # of a video that is given as pictures, the first
+    start: float = 0.0  # of the span of a sound or a video that is meant, in seconds
+    end: float | None = None  # after `start`; by default the file's end
+    frames: tuple[Source, ...] = ()  # all the pictures, where a video is given as such; it then has no span
+    frame_rate: float | None = None  # of those pictures, a second, where the row states it
+
+    @property
+    def sources(self) -> tuple[Source, ...]:
+        return self.frames or (self.source,)
 
 
 def source_name(source: Source) -> str:
