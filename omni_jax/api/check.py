@@ -53,7 +53,9 @@ def check(settings: CheckSettings | RlCheckSettings) -> Survey:
     found = survey(settings.planner(dataset, settings.seed), processor, generation_prompt=for_prompts)
     if settings.eval_data:
         held_out = settings.planner(settings.dataset(processor, settings.eval_data))
-        found.bad_rows += survey(held_out, processor, generation_prompt=for_prompts).bad_rows
+        more = survey(held_out, processor, generation_prompt=for_prompts)
+        found.bad_rows += more.bad_rows
+        found.unused += [name for name in more.unused if name not in found.unused]
     if settings.output:
         page = absolute_path(settings.output)
         page = page if page.suffix.lower() in (".html", ".htm") else page / "check.html"

@@ -11,6 +11,7 @@ from omni_jax.config import OmniConfig
 from omni_jax.data.dataset import Dataset, open_dataset
 from omni_jax.data.files import local_path
 from omni_jax.data.plans import Planner
+from omni_jax.data.survey import describe_unused
 from omni_jax.errors import require_positive
 from omni_jax.inputs.example import Limits
 from omni_jax.inputs.processor import Processor
@@ -33,6 +34,8 @@ class InputSettings:
     thinned."""
     skip_bad_rows: bool = False
     """Drop and list bad rows, instead of stopping."""
+    ignore_fields: tuple[str, ...] = ()
+    """Read rows as if they lacked these columns, or keys such as messages.timestamp. Rewards still get them."""
 
     def __post_init__(self) -> None:
         require_positive(self, "seq_len")
@@ -96,7 +99,10 @@ def read_dataset(
         media_dir=local_path(settings.media_dir, Path.cwd()) if settings.media_dir else None,
         fetch_urls=settings.fetch_urls,
         usual_split="validation" if data else "train",
+        ignore_fields=[name for listed in settings.ignore_fields for name in listed.split(",")],
     )
+    if dataset.unused:
+        log.warning("%s: %s.", dataset.path, describe_unused(dataset.unused))
     for message in dataset.skipped:
         log.warning("Skipped %s", message)
     return dataset

@@ -6,14 +6,16 @@ import json
 import re
 import threading
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from omni_jax.cache import file_stamp
 from omni_jax.errors import UserError
 
+MAX_ROW_BYTES = 2**26
 _OPEN_READERS = 64
+_DECODER = json.JSONDecoder(parse_constant=lambda _: None)  # pandas' empty cell is NaN
 _SPACE = re.compile(r"[ \t\r\n]*")
 
 
@@ -27,6 +29,7 @@ class Place(NamedTuple):
 @dataclass(frozen=True)
 class Container:
     path: Path
+    download: Path | None = field(default=None, kw_only=True)  # the folder of the Hub dataset that it came with
 
     def scan(self) -> Iterator[Place]:
         raise NotImplementedError
@@ -39,10 +42,20 @@ class Container:
         return f"row {place.number}"
 
 
+def require_small(size: int) -> None:
+    if size > MAX_ROW_BYTES:
+        raise UserError(
+            f"the row has {size:,} bytes, and the limit is {MAX_ROW_BYTES:,}. Keep large media in files of their own"
+        )
+
+
 def parse_row(text: bytes) -> Any:
+    require_small(len(text))
     try:
-        return json.loads(text.decode("utf-8-sig"), parse_constant=lambda _: None)  # pandas' empty cell is NaN
-    except (ValueError, RecursionError) as error:
+        return _DECODER.decode(text.decode("utf-8-sig"))
+    except RecursionError:
+        raise UserError("the row is nested too deeply") from None
+    except ValueError as error:
         cause = f"{error.msg} at character {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
         raise UserError(f"not valid JSON in UTF-8: {cause}") from None
 
@@ -51,12 +64,17 @@ class JsonLines(Container):
     def scan(self) -> Iterator[Place]:
         with self.path.open("rb") as file:
             offset = 0
-            for number, text in enumerate(file, 1):
-                if text.removeprefix(codecs.BOM_UTF8).strip():
-                    yield Place(number, offset, len(text), number)
-                offset += len(text)
+            pieces = iter(functools.partial(file.readline, MAX_ROW_BYTES), b"")  # a line may be larger than memory
+            for number, text in enumerate(pieces, 1):
+                size, is_row = len(text), bool(text.removeprefix(codecs.BOM_UTF8).strip())
+                while not text.endswith(b"\n") and (text := next(pieces, b"")):
+                    size, is_row = size + len(text), True
+                if is_row:
+                    yield Place(number, offset, size, number)
+                offset += size
 
     def read(self, place: Place) -> Any:
+        require_small(place.size)
         with self.path.open("rb", buffering=0) as file:
             file.seek(place.offset)
             return parse_row(file.read(place.size))
@@ -79,6 +97,10 @@ class JsonValues(JsonLines):
         except json.JSONDecodeError as error:
             cause = f"{error.msg} at column {error.colno}"
             raise UserError(f"{self.path}, line {error.lineno}: not valid JSON in UTF-8: {cause}") from None
+        except RecursionError:
+            raise UserError(f"{self.path}, row {number + 1}: the row is nested too deeply") from None
+        except ValueError as error:  # a number of thousands of digits
+            raise UserError(f"{self.path}, row {number + 1}: {error}") from None
 
     def describe(self, place: Place) -> str:
         return f"line {place.line}, row {place.number}"

@@ -5,6 +5,7 @@ import logging
 import os
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,11 @@ import huggingface_hub
 import yaml
 
 from omni_jax.data.containers import ArrayRecords, Container, JsonLines, JsonValues
+from omni_jax.data.outputs import is_output
 from omni_jax.data.parquet import Parquet
 from omni_jax.data.shards import Shard
 from omni_jax.errors import UserError
+from omni_jax.inputs.finder import hub_snapshot, lies_within
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +47,8 @@ def read_yaml(path: Path) -> Any:
         return yaml.safe_load(path.read_bytes())
     except (OSError, yaml.YAMLError) as error:
         raise UserError(f"Cannot read {path}: {error}") from None
+    except RecursionError:
+        raise UserError(f"Cannot read {path}: it is nested too deeply.") from None
 
 
 def local_path(name: str, base: Path) -> Path:
@@ -58,15 +63,28 @@ def find_containers(name: str, base: Path, usual_split: str) -> list[Container]:
     path = local_path(name, base)
     looks_like_hub_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not (path.parent.exists() or _kind(path))
     if hub := _HUB.fullmatch(f"hf://{name}" if looks_like_hub_id else name):
-        path = _download(hub[1], hub[2], split)
-    elif "://" in name:
+        snapshot = _download(hub[1], hub[2], split)
+        found = _containers(snapshot / hub[2], Path(glob.escape(str(snapshot)), hub[2]), split, usual_split)
+        return [_downloaded(container, snapshot) for container in found]
+    if "://" in name:
         raise UserError(f"The data {name} is neither local nor on the Hub. Copy it, or mount its bucket.")
+    found = _containers(path, local_path(name, Path(glob.escape(str(base)))), split, usual_split)
+    return [_downloaded(container, hub_snapshot(container.path)) for container in found]
+
+
+def _downloaded(container: Container, snapshot: Path | None) -> Container:
+    if snapshot and not lies_within(container.path, [snapshot]):
+        raise UserError(f"{container.path} leads outside the downloaded dataset's folder.")
+    return replace(container, download=snapshot)
+
+
+def _containers(path: Path, pattern: Path, split: str | None, usual_split: str) -> list[Container]:
+    """`pattern` is matched if there is nothing at `path`."""
     if path.is_dir():
         return _in_folder(path, split, usual_split)
     if split:
         raise UserError(f"The split {split!r} can be taken only from a folder, and {path} is not one.")
-    patterns = _expand_ranges(str(local_path(name, Path(glob.escape(str(base))))))
-    files = [path] if path.exists() else [file for pattern in patterns for file in _matches(pattern)]
+    files = [path] if path.exists() else [file for one in _expand_ranges(str(pattern)) for file in _matches(one)]
     return [_container(file) for file in files]
 
 
@@ -107,9 +125,18 @@ def _expand_ranges(pattern: str) -> list[str]:
 
 def _matches(pattern: str) -> list[Path]:
     files = _data_files(map(Path, glob.glob(pattern, recursive=True)))  # noqa: PTH207 (the pattern is absolute)
-    if not (files := [file for file in files if file.is_file()]):
+    fixed = Path(re.split(r"[*?]", pattern)[0] + "_").parent
+    if not (files := _without_outputs([file for file in files if file.is_file()], fixed)):
         raise UserError(f"Cannot read {pattern}: No such file of {_FORMATS}.")
     return files
+
+
+def _without_outputs(files: list[Path], folder: Path) -> list[Path]:
+    """So that a job may write into its data's folder, and find the same data there when it resumes."""
+    outputs = {file for file in files if is_output(file, folder)}
+    if outputs:
+        log.info("Passing over what earlier jobs wrote in %s, such as %s.", folder, min(outputs))
+    return [file for file in files if file not in outputs]
 
 
 def _split_names(split: str) -> tuple[str, ...]:
@@ -131,7 +158,7 @@ def _walk(folder: Path) -> Iterator[Path]:
 def _in_folder(folder: Path, split: str | None, usual_split: str) -> list[Container]:
     if (listing := folder / _ENERGON / "split.yaml").exists():
         return _energon_split(listing, split or usual_split)
-    kinds = {file: _kind(file) for file in _data_files(_walk(folder))}
+    kinds = {file: _kind(file) for file in _without_outputs(_data_files(_walk(folder)), folder)}
     if not kinds:
         raise UserError(f"{folder} holds no {_FORMATS} file.")
     first = next(kind for kind in _CONTAINERS.values() if kind in kinds.values())
@@ -192,4 +219,4 @@ def _download(repository: str, inside: str, split: str | None) -> Path:
         )
     except (OSError, ValueError) as error:
         raise UserError(f"The data {repository!r} is not here, and the Hub did not provide it: {error}") from None
-    return Path(snapshot, inside)
+    return Path(snapshot)

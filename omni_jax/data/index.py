@@ -5,7 +5,8 @@ import hashlib
 import itertools
 import json
 import logging
-from collections.abc import Iterator, Sequence
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Int, UInt8
+from jaxtyping import Bool, Int, UInt8
 from tqdm import tqdm
 
 from omni_jax.cache import cache_draft, cache_folder, file_stamp
@@ -42,7 +43,16 @@ class Index(NamedTuple):
     problems: UInt8[np.ndarray, " bytes"]  # a line of JSON for each Problem
     media_paths: UInt8[np.ndarray, " bytes"]  # each ended by a zero byte
     media_stamps: Int[np.ndarray, "files 3"]  # size, and the times of the last changes
+    media_marks: Int[np.ndarray, " examples"]  # each one's `media_mark`
+    thinks: Bool[np.ndarray, " examples"]  # whether it learns reasoning
+    unused: UInt8[np.ndarray, " bytes"]  # lines of JSON, each the name of a column that some row did not use
     digest: UInt8[np.ndarray, " bytes"]  # of the file
+
+    def media_files(self) -> list[bytes]:
+        return self.media_paths.tobytes().split(b"\0")[:-1]
+
+    def unused_columns(self) -> list[str]:
+        return [json.loads(line) for line in dict.fromkeys(self.unused.tobytes().splitlines())]
 
     def bad_rows(self) -> Iterator[Problem]:
         for place, cause, is_chat in map(json.loads, self.problems.tobytes().splitlines()):
@@ -60,12 +70,13 @@ class RowReader:
     limits: Limits
     need_targets: bool
     generation_prompt: bool
+    ignore_fields: tuple[str, ...] = ()
 
     def default_id(self, place: Place) -> str | int:
         return f"{self.label}:{place.number}" if self.label else place.number
 
     def chat(self, place: Place) -> Chat:
-        chat = Chat.from_json(self.container.read(place), self.finder, self.default_id(place))
+        chat = Chat.from_json(self.container.read(place), self.finder, self.default_id(place), self.ignore_fields)
         return chat.as_prompt() if self.generation_prompt else chat
 
     def example(self, chat: Chat) -> Example:
@@ -87,14 +98,12 @@ def load_index(reader: RowReader) -> Index:
     """The cached index if nothing that it depends on has changed, else a new one."""
     path = reader.container.path
     settings = (reader.finder, reader.label, reader.limits, reader.need_targets, reader.generation_prompt)
-    key = repr((reader.container, file_stamp(path), reader.processor.fingerprint, settings)).encode() + _own_code()
+    facts = (reader.container, file_stamp(path), reader.processor.fingerprint, settings, reader.ignore_fields)
+    key = repr(facts).encode() + _own_code()
     cache = cache_folder("index") / f"{hashlib.sha256(key).hexdigest()}.npz"
     with ThreadPoolExecutor() as pool:
-        if cache.exists():
-            with np.load(cache, allow_pickle=False) as stored:
-                index = Index(**stored)
-            if _still_holds(index, reader, pool):
-                return index
+        if (index := _cached(cache)) and _still_holds(index, reader, pool):
+            return index
         index = _build(reader, pool)
     try:
         with cache_draft(cache) as draft:
@@ -104,8 +113,16 @@ def load_index(reader: RowReader) -> Index:
     return index
 
 
+def _cached(path: Path) -> Index | None:
+    try:
+        with path.open("rb") as file, np.load(file, allow_pickle=False) as stored:
+            return Index(**stored)
+    except Exception:  # a damaged zip file fails in many ways, and its checksums catch the rest
+        return None
+
+
 def _still_holds(index: Index, reader: RowReader, pool: ThreadPoolExecutor) -> bool:
-    if not np.array_equal(index.media_stamps, _stamps(index.media_paths.tobytes().split(b"\0")[:-1])):
+    if not np.array_equal(index.media_stamps, _stamps(index.media_files())):
         return False
     # A clip or an address that could not be found has no file to stamp.
     unread = (problem.place for problem in index.bad_rows() if not problem.is_chat)
@@ -121,10 +138,37 @@ def _stamps(paths: Sequence[bytes]) -> Int[np.ndarray, "files 3"]:
     return stamps
 
 
+def media_files(chat: Chat) -> list[bytes]:
+    """The paths of the files that hold a chat's media."""
+    sources = (source for media in chat.media for source in media.sources)
+    files = (source.archive if isinstance(source, Member) else source for source in sources)
+    return [str(file).encode(errors="replace") for file in files if isinstance(file, Path)]
+
+
+def media_mark(paths: Sequence[bytes]) -> int:
+    """Changes when one of these files is written to."""
+    return _mark(_stamps(paths))
+
+
+def _mark(stamps: Int[np.ndarray, "files 3"]) -> int:
+    return zlib.crc32(stamps[:, :2].tobytes())
+
+
+def file_digest(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
+
+
+def cause_of(error: Exception) -> str:
+    """Rows and media come from anywhere, so whatever fails on one makes only that row bad."""
+    if isinstance(error, RecursionError):
+        return "the row is nested too deeply"
+    return str(error) if isinstance(error, UserError) else f"it cannot be read: {error!r:.300}"
+
+
 def _build(reader: RowReader, pool: ThreadPoolExecutor) -> Index:
     path = reader.container.path
-    with path.open("rb") as file:
-        digest = np.frombuffer(hashlib.file_digest(file, "sha256").digest(), np.uint8)
+    digest = np.frombuffer(file_digest(path), np.uint8)
     parts = [_index_rows(reader, (), pool)._replace(digest=digest)]
     with tqdm(desc=f"Indexing {path.name}", unit=" rows", delay=2, disable=None) as progress:
         for places in itertools.batched(reader.container.scan(), _ROWS_AT_ONCE):
@@ -139,8 +183,10 @@ def _read_chats(reader: RowReader, places: Sequence[Place], pool: ThreadPoolExec
     def read(place: Place) -> Chat | str:
         try:
             return reader.chat(place)
-        except UserError as error:
-            return str(error)
+        except OSError:  # of the file, not of the row
+            raise
+        except Exception as error:
+            return cause_of(error)
 
     return list(pool.map(read, places) if reader.finder.fetch_urls else map(read, places))
 
@@ -149,16 +195,15 @@ def _index_rows(reader: RowReader, places: Sequence[Place], pool: ThreadPoolExec
     read = dict(zip(places, _read_chats(reader, places, pool), strict=True))
     chats = {place: chat for place, chat in read.items() if isinstance(chat, Chat)}
     problems = [Problem(place, cause, is_chat=False) for place, cause in read.items() if isinstance(cause, str)]
-    sources = [media.source for chat in chats.values() for media in chat.media]
-    files = [source.archive if isinstance(source, Member) else source for source in sources]
-    paths = [str(file).encode(errors="replace") for file in files if isinstance(file, Path)]
-    stamps = _stamps(paths)  # before the headers are read, so that a change meanwhile is noticed next time
+    files = {place: media_files(chat) for place, chat in chats.items() if chat.media}
+    # Before the headers are read, so that a change meanwhile is noticed next time.
+    stamps = {place: _stamps(paths) for place, paths in files.items()}
 
     def footprint(place: Place) -> tuple[int, ...] | None:
         try:
             size = reader.example(chats[place]).footprint
-        except UserError as error:
-            problems.append(Problem(place, str(error), is_chat=True))
+        except Exception as error:
+            problems.append(Problem(place, cause_of(error), is_chat=True))
             return None
         return size.tokens, size.patches, size.audio_frames, size.video
 
@@ -169,8 +214,15 @@ def _index_rows(reader: RowReader, places: Sequence[Place], pool: ThreadPoolExec
     return Index(
         places=np.array(good, np.int64).reshape(-1, 4),
         footprints=np.array([sizes[place] for place in good], np.int32).reshape(-1, 4),
-        problems=np.frombuffer("".join(json.dumps(problem) + "\n" for problem in sorted(problems)).encode(), np.uint8),
-        media_paths=np.frombuffer(b"".join(path + b"\0" for path in paths), np.uint8),
-        media_stamps=stamps,
+        problems=_as_lines(sorted(problems)),
+        media_paths=np.frombuffer(b"".join(path + b"\0" for paths in files.values() for path in paths), np.uint8),
+        media_stamps=np.concatenate([_stamps(()), *stamps.values()]),
+        media_marks=np.array([_mark(stamps[place]) if place in stamps else 0 for place in good], np.uint32),
+        thinks=np.array([chats[place].thinks for place in good], np.bool_),
+        unused=_as_lines(dict.fromkeys(name for chat in chats.values() for name in chat.unused)),
         digest=np.empty(0, np.uint8),
     )
+
+
+def _as_lines(values: Iterable[object]) -> UInt8[np.ndarray, " bytes"]:
+    return np.frombuffer("".join(json.dumps(value) + "\n" for value in values).encode(), np.uint8)

@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 from omni_jax.batch import Batch
 from omni_jax.config import OmniConfig
 from omni_jax.data.collate import collate, place
+from omni_jax.data.dataset import DataChanged
 from omni_jax.data.lazy import BrokenMedia, Seat
 from omni_jax.data.plans import Planner, Position, StepPlan
 from omni_jax.errors import UserError
@@ -39,6 +40,7 @@ class _Attempt:
     examples: Rows
     batch: Batch | None
     failures: Mapping[Seat, str]  # seen by this host
+    change: str = ""  # of the data, seen by this host
 
 
 class _Plans(grain.IterDataset):
@@ -115,6 +117,8 @@ class Loader:
         for seat, index in _seats(plan):
             try:
                 example = self._dataset[index]
+            except DataChanged as error:
+                return _Attempt(plan, (), None, {}, str(error))
             except UserError as error:
                 example = self._dataset.blank(index)
                 if seat not in broken:
@@ -138,5 +142,8 @@ def _seats(plan: StepPlan) -> list[tuple[Seat, int]]:
 
 
 def _on_any_host(attempt: _Attempt) -> Mapping[Seat, str]:
-    by_host = gather_news(list(attempt.failures.items()))
+    """The failures. A change of the data stops every host at the same step."""
+    by_host = gather_news(attempt.change or list(attempt.failures.items()))
+    if change := next((news for news in by_host if isinstance(news, str)), None):
+        raise DataChanged(change)
     return {(row, at): message for failures in by_host for (row, at), message in failures}

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from omni_jax.config import Json
-from omni_jax.data.containers import Container, Place, parse_row
+from omni_jax.data.containers import Container, Place, parse_row, require_small
 from omni_jax.errors import UserError
 from omni_jax.inputs.archive import Member, members
-from omni_jax.inputs.columns import COLUMNS, EXTENSIONS, PATH_COLUMNS
+from omni_jax.inputs.columns import COLUMNS, PATH_COLUMNS
 from omni_jax.inputs.fields import expect
+from omni_jax.inputs.items import EXTENSIONS
 from omni_jax.inputs.messages import PART_SOURCE_KEYS
 
 _NOTES = ("json", "txt", "cls")
@@ -48,6 +49,8 @@ class Shard(Container):
             if media and not any(member in named for member in media):
                 row = {name: value for name, value in row.items() if name not in COLUMNS[kind]}
                 row[COLUMNS[kind][0]] = media
+            elif unnamed := [member for member in media if member not in named]:
+                raise UserError(f"the row names other {kind} members, but not {unnamed[0].name}")
         return row
 
     def describe(self, place: Place) -> str:
@@ -77,8 +80,12 @@ def _read_row(by_suffix: dict[str, Member]) -> Json:
     if len(found) != 1:
         has = ", ".join(by_suffix) or "none"
         raise UserError(f"a sample needs one .json member, next to its media in the tar, and this one has {has}")
+    require_small(by_suffix[found[0]].size)
     row = parse_row(by_suffix[found[0]].open().read())
-    return {"messages": row} if isinstance(row, list) else expect(row, dict, "the row")
+    row = {"messages": row} if isinstance(row, list) else expect(row, dict, "the row")
+    # As columns, so that they are listed as unused.
+    notes = [suffix for suffix, member in by_suffix.items() if _extension(member) in _NOTES and suffix != found[0]]
+    return row | {f"*.{suffix}": by_suffix[suffix].name for suffix in notes}
 
 
 def _with_members(value: Any, names: dict[str, Member], named: list[Member], key: str = "") -> Any:

@@ -13,7 +13,8 @@ from tqdm import tqdm
 from omni_jax.batch import Bucket
 from omni_jax.data.buckets import bucket_for
 from omni_jax.data.collate import collate
-from omni_jax.data.dataset import Dataset
+from omni_jax.data.dataset import DataChanged, Dataset
+from omni_jax.data.index import cause_of
 from omni_jax.data.lazy import BrokenMedia, LazyArray
 from omni_jax.data.packing import Entry, in_order
 from omni_jax.data.plans import Planner
@@ -25,11 +26,13 @@ _UNLIMITED = Limits(sys.maxsize)
 _DECODED_AT_ONCE = Bucket(tokens=2**14, patches=2**15, audio_frames=2**16)
 _STEPS_PLANNED = 2000  # enough to judge the packing
 _SHRUNK_SHOWN = 10
+_UNUSED_SHOWN = 200
 
 
 @dataclass
 class Survey:
     bad_rows: list[str]  # each names its file, line and cause
+    unused: list[str] = field(default_factory=list)  # the columns that the model does not see
     lengths: dict[str, int] = field(default_factory=dict)  # of examples in tokens, by percentile
     tokens: int = 0
     modalities: dict[str, list[int]] = field(default_factory=dict)  # the examples of each combination
@@ -57,9 +60,15 @@ class Survey:
             *section(f"Shrunk to fit: {len(self.shrunk):,}", shrunk),
             f"Packing efficiency: {self.packing_efficiency:.1%}. Steps in one pass: {self.steps:,}",
             *section("Buckets:", [f"{share:6.1%} of steps: {bucket}" for bucket, share in self.buckets.items()]),
+            *([describe_unused(self.unused)] if self.unused else ()),
             *section(f"Bad rows: {len(self.bad_rows):,}", self.bad_rows),
         ]
         return "\n".join(lines)
+
+
+def describe_unused(columns: Sequence[str]) -> str:
+    more = f", and {len(columns) - _UNUSED_SHOWN:,} more" * (len(columns) > _UNUSED_SHOWN)
+    return f"Unused columns, which the model does not see: {', '.join(columns[:_UNUSED_SHOWN])}{more}"
 
 
 def survey(planner: Planner, processor: Processor, *, generation_prompt: bool = False) -> Survey:
@@ -68,6 +77,7 @@ def survey(planner: Planner, processor: Processor, *, generation_prompt: bool = 
     percentiles = {"shortest": 0, "median": 50, "90%": 90, "99%": 99, "longest": 100}
     found = Survey(
         bad_rows=list(dataset.skipped),
+        unused=list(dataset.unused),
         lengths={name: int(np.percentile(tokens, at, method="higher")) for name, at in percentiles.items()},
         tokens=int(tokens.sum()),
         sources={
@@ -77,17 +87,21 @@ def survey(planner: Planner, processor: Processor, *, generation_prompt: bool = 
     has_media = dataset.footprints[:, 1:3].any(axis=1)
     if not has_media.all():
         found.modalities["text"] = np.flatnonzero(~has_media).tolist()
-    for index, example in _decodable(dataset, np.flatnonzero(has_media).tolist(), found.bad_rows):
+    for index, example in decodable(dataset, np.flatnonzero(has_media).tolist(), found.bad_rows):
         chat = dataset.chat(index)
+        try:
+            whole = processor.prepare(chat, _UNLIMITED, generation_prompt=generation_prompt)
+        except Exception as error:
+            found.bad_rows.append(dataset.blame(index, cause_of(error)))
+            continue
         found.modalities.setdefault(" + ".join(sorted({media.kind for media in chat.media})), []).append(index)
-        whole = processor.prepare(chat, _UNLIMITED, generation_prompt=generation_prompt)
         if whole.footprint != example.footprint:
             found.shrunk[index] = dataset.blame(index, f"from {len(whole):,} to {len(example):,} tokens")
     _plan_one_pass(planner, found)
     return found
 
 
-def _decodable(dataset: Dataset, indices: Sequence[int], bad_rows: list[str]) -> Iterator[tuple[int, Example]]:
+def decodable(dataset: Dataset, indices: Sequence[int], bad_rows: list[str]) -> Iterator[tuple[int, Example]]:
     """Decode as a step does, a few examples at a time. Those that fail go to `bad_rows`."""
     entries = [Entry(index, *dataset.footprints[index].tolist()) for index in indices]
     for row in tqdm(in_order(entries, _DECODED_AT_ONCE), desc="Decoding media", delay=2, disable=None):
@@ -95,6 +109,8 @@ def _decodable(dataset: Dataset, indices: Sequence[int], bad_rows: list[str]) ->
         for entry in row.entries:
             try:
                 examples[entry.example] = dataset[entry.example]
+            except DataChanged:
+                raise
             except UserError as error:
                 bad_rows.append(str(error))
         causes = _decoding_failures(list(examples.values()), dataset)
@@ -107,12 +123,17 @@ def _decodable(dataset: Dataset, indices: Sequence[int], bad_rows: list[str]) ->
 
 def _decoding_failures(examples: Sequence[Example], dataset: Dataset) -> dict[int, str]:
     causes: dict[int, str] = {}
-    for array in jax.tree.leaves(collate([examples], bucket_for([examples]), dataset.config)):
-        try:
-            if isinstance(array, LazyArray):
-                array.decode([()])
-        except BrokenMedia as error:
-            causes |= {at: cause for (_, at), cause in error.causes.items()}
+    try:
+        for array in jax.tree.leaves(collate([examples], bucket_for([examples]), dataset.config)):
+            try:
+                if isinstance(array, LazyArray):
+                    array.decode([()])
+            except BrokenMedia as error:
+                causes |= {at: cause for (_, at), cause in error.causes.items()}
+    except Exception as error:  # it names no example, so each is tried alone
+        if len(examples) == 1:
+            return {0: cause_of(error)}
+        return {at: cause for at, one in enumerate(examples) for cause in _decoding_failures([one], dataset).values()}
     return causes
 
 

@@ -1,11 +1,13 @@
 """Reading the fields of a row, with messages that say what is wrong with them."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from omni_jax.config import Json
 from omni_jax.errors import UserError
 
+LEAVE_OUT = "to leave it out, name it in --ignore_fields"
 _KIND_NAMES: dict[type, str] = {dict: "an object", list: "a list", str: "a string"}
 
 
@@ -35,3 +37,48 @@ def first_of(fields: Json, *keys: str) -> Any:
 
 def without_nulls(fields: Json) -> Json:
     return {key: value for key, value in fields.items() if value is not None}
+
+
+def is_empty(value: Any) -> bool:
+    """Tables fill their gaps with these. Zero and false are values."""
+    return value is None or (isinstance(value, str | bytes | list | dict) and not value)
+
+
+def take(fields: Json, *spellings: str) -> Any:
+    """Remove a field and return its value. Readers take what they understand, so what is left was not read."""
+    found, found_as = None, ""
+    for key in spellings:
+        if (value := fields.pop(key, None)) is None:
+            continue
+        if is_empty(found):
+            found, found_as = value, key
+        elif not is_empty(value) and value != found:
+            raise UserError(f"`{found_as}` and `{key}` differ, and only one can be used")
+    return found
+
+
+def take_first(fields: Json, *keys: str) -> Any:
+    """Remove and return the first of these that is there. The others stay."""
+    for key in keys:
+        if key in fields:
+            return fields.pop(key)
+    return None
+
+
+def refuse_rest(fields: Json, what: str, bookkeeping: Sequence[str] = ()) -> None:
+    """Refuse the keys that no reader took, apart from those that say nothing to a model."""
+    for key, value in fields.items():
+        if key not in bookkeeping and not is_empty(value):
+            raise UserError(f"{what} has `{key!s:.60}`, which is not understood; {LEAVE_OUT}")
+
+
+def without_path(value: Any, path: Sequence[str]) -> Any:
+    """A copy that lacks the field at the end of these keys. A list on the way stands for each of its entries."""
+    if isinstance(value, list):
+        return [without_path(entry, path) for entry in value]
+    if not isinstance(value, dict):
+        return value
+    kept = {key: entry for key, entry in value.items() if key != ".".join(path)}
+    if len(path) > 1 and path[0] in kept:
+        kept[path[0]] = without_path(kept[path[0]], path[1:])
+    return kept

@@ -5,6 +5,7 @@ import functools
 import os
 import re
 import urllib.parse
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,12 +16,38 @@ from omni_jax.inputs.download import download
 from omni_jax.inputs.source import Source
 
 _CLIP_NAME = re.compile(r"(.+?)(_\d+\.\d+_\d+\.\d+)?\.mp4")
+SOURCE_KEYS = ("bytes", "data", "url", "path")  # of an object that stands for a media item
+
+
+def hub_snapshot(path: Path) -> Path | None:
+    """The folder of a dataset's files in the Hub's cache, if `path` lies in one."""
+    for folder in (path, *path.parents):
+        if folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("datasets--"):
+            return folder
+    return None
+
+
+@functools.cache
+def _real_folders(folder: Path) -> tuple[str, ...]:
+    """The Hub's cache links a snapshot's files to its dataset's blobs, and those to blobs that all datasets share."""
+    snapshot = hub_snapshot(folder)
+    blobs = [snapshot.parents[1] / "blobs", snapshot.parents[2] / "blobs"] if snapshot else []
+    return tuple(os.path.realpath(place) for place in (folder, *blobs))
+
+
+def lies_within(path: Path, folders: Sequence[Path]) -> bool:
+    """By its name, and also once its links are followed."""
+    named, real = Path(os.path.normpath(path)), Path(os.path.realpath(path))
+    return any(named.is_relative_to(os.path.normpath(folder)) for folder in folders) and any(
+        real.is_relative_to(place) for folder in folders for place in _real_folders(folder)
+    )
 
 
 @dataclass(frozen=True)
 class MediaFinder:
     folder: Path  # where relative paths start
     fetch_urls: bool = False
+    confined_to: tuple[Path, ...] = ()  # the only folders that downloaded rows may reach; empty for the user's own
 
     def source(self, value: Any) -> Source:
         """`value` is bytes, a path or a URL, or an object that holds one."""
@@ -31,7 +58,7 @@ class MediaFinder:
         if isinstance(value, bytes | Member):
             return value
         if isinstance(value, Path):
-            return self.folder / value
+            return self._allowed(self.folder / value, str(value))
         if not isinstance(value, str) or not value or "\0" in value:
             raise UserError(f"media must be a path, a URL or bytes, not {value!r:.60}")
         if value.startswith("data:"):
@@ -49,8 +76,24 @@ class MediaFinder:
             raise UserError(f"{value:.200} is remote; --fetch_urls true allows fetching it")
         return download(value)
 
-    def _local(self, name: str) -> Source:
+    def has(self, name: str) -> bool:
+        """Whether `name` is a local file that the row could use."""
+        try:
+            found = self._local(name)
+            return isinstance(found, Member) or found.is_file()
+        except (UserError, OSError, ValueError):
+            return False
+
+    def _allowed(self, path: Path, name: str) -> Path:
+        if self.confined_to and not lies_within(path, self.confined_to):
+            raise UserError(f"{name:.200} leads outside the downloaded dataset's folder and --media_dir")
+        return path
+
+    def _local(self, name: str) -> Path | Member:
+        if "\0" in name:
+            raise UserError(f"{name!r:.60} cannot be a file's name")
         path = self.folder / os.path.expanduser(name)  # noqa: PTH111 (Path's own raises on a file named ~draft.png)
+        self._allowed(path, name)
         if not self._archives or path.exists():
             return path
         found = self._archived.get(path.name, [])
@@ -62,7 +105,7 @@ class MediaFinder:
     @functools.cached_property
     def _archives(self) -> list[Path]:
         """NVIDIA's VLM datasets keep their media in tars beside the rows."""
-        return sorted(self.folder.glob("media/*.tar"))
+        return [self._allowed(path, str(path)) for path in sorted(self.folder.glob("media/*.tar"))]
 
     @functools.cached_property
     def _archived(self) -> dict[str, list[Member]]:

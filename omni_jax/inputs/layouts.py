@@ -1,94 +1,202 @@
-"""Tell a row's layout from its fields, and restate it as `messages`, with `images`, `videos` and `audios` beside."""
+"""Tell a row's layout from its fields, and take its messages out of it. What stays in the row has not been read."""
 
 import string
-from typing import Any
+from typing import Any, NamedTuple
 
 from omni_jax.config import Json
 from omni_jax.errors import UserError
-from omni_jax.inputs.fields import expect, expect_nested, first_of, without_nulls
+from omni_jax.inputs.fields import LEAVE_OUT, expect, expect_nested, first_of, take, take_first, without_nulls
 from omni_jax.inputs.finder import MediaFinder
 from omni_jax.inputs.messages import is_reply
+from omni_jax.inputs.tools import as_tool
 
+_CHATS = ("messages", "conversations", "conversation")
 _PROMPTS = ("prompt", "question", "instruction")
 _REPLIES = ("completion", "response", "output", "chosen")
 _ADDITIONS, _CHOICES = ("input", "context"), ("choices", "options")
+_VERDICTS = ("label", "kto_tag", "desirable", "weight", "loss_weight", "loss_scale")  # on the row's reply
+_GYM = "responses_create_params"
+_GYM_SOUNDS = ("audio_data", "audio_path", "audio_paths", "audio_url")
 _CORD_PROMPT = "Describe this image."  # NeMo Automodel's, so that losses compare
 
 
-def restate(raw: Json, finder: MediaFinder) -> Json:
-    row = without_nulls(raw)
-    if turns := row.get("messages") or row.get("conversations") or row.get("conversation"):
-        row["messages"] = expect_nested(turns, list, "`messages`")
-        if row["messages"] and not is_reply(row["messages"][-1]):  # here `answer` is only for rewards
-            row["messages"] = _with_reply(row["messages"], first_of(row, *_REPLIES))
-    elif "responses_create_params" in row:
-        row |= _nemo_gym(expect_nested(row["responses_create_params"], dict, "`responses_create_params`"))
+class Layout(NamedTuple):
+    messages: list[Any]
+    prompt_length: int = 0  # replies among so many messages are context
+    uses_tags: bool = False  # media always need their tags, as in ShareGPT
+    settings: Json | None = None  # holds the tools and the template's options, where the row itself does not
+
+
+def take_layout(row: Json, finder: MediaFinder) -> Layout:
+    """`row` has no nulls."""
+    if name := next((name for name in _CHATS if row.get(name)), None):
+        layout = _conversation(row, name)
+    elif _GYM in row:
+        layout = _nemo_gym(row)
     elif "texts" in row:
-        pairs = [expect(pair, dict, "an entry of `texts`") for pair in expect(row["texts"], list, "`texts`")]
-        row["messages"] = [_turn(role, pair.get(role)) for pair in pairs for role in ("user", "assistant")]
+        layout = Layout(_pairs(row, "texts", expect(row.pop("texts"), list, "`texts`")))
     elif row.keys() >= {"video_id", "question", "options"}:
-        row |= _valor(row, finder)
-    elif row.keys() & _PROMPTS:
-        row["messages"] = _prompt_and_completion(row)
+        layout = _valor(row, finder)
+    elif row.keys() & _PROMPTS or "query" in row:
+        layout = _prompt_and_completion(row)
     elif row.keys() >= {"image", "ground_truth"}:
-        row["messages"] = [_turn("user", _CORD_PROMPT), _turn("assistant", _cord_target(row["ground_truth"]))]
-    if not row.get("messages"):
-        fields = ", ".join(map(str, raw)) or "none"
+        layout = Layout([_turn("user", _CORD_PROMPT), _turn("assistant", _cord_target(row.pop("ground_truth")))])
+    else:
+        fields = ", ".join(map(str, row)) or "none"
         raise UserError(f"the row has no `messages`, `conversations` or `prompt`; its fields are {fields:.200}")
-    return row
+    if not layout.messages:
+        raise UserError("the row's list of messages is empty")
+    return layout
 
 
 def _turn(role: str, content: Any) -> Json:
     return {"role": role, "content": content}
 
 
+def _is_message(value: Any) -> bool:
+    if not isinstance(value, dict):
+        return False
+    return bool(first_of(value, "role", "from")) or value.get("type") in ("function_call", "function_call_output")
+
+
 def _turns(role: str, value: Any) -> list[Any]:
     """`value` is a list of messages, one message, or the content of one."""
     listed = value if isinstance(value, list) else [value]
-    if any(isinstance(entry, dict) and first_of(entry, "role", "from") for entry in listed):
+    if any(map(_is_message, listed)):
         return listed
     return [_turn(role, str(value) if isinstance(value, int | float) else value)]
 
 
-def _prompt_and_completion(row: Json) -> list[Any]:
-    prompt = first_of(row, *_PROMPTS)
+def _conversation(row: Json, name: str) -> Layout:
+    messages = expect_nested(row.pop(name), list, "`messages`")
+    first = messages[0] if messages and isinstance(messages[0], dict) else {}
+    if first.get("human") is not None:
+        messages = _pairs(row, name, messages)
+    uses_tags = any(isinstance(message, dict) and message.get("from") for message in messages)
+    if messages and not is_reply(messages[-1]):  # here `answer` is only for rewards
+        return _with_reply(row, messages, _REPLIES)._replace(uses_tags=uses_tags)
+    _require_desirable(row, numbers_count=True)
+    return Layout(messages, uses_tags=uses_tags)
+
+
+def _pairs(row: Json, name: str, pairs: list[Any]) -> list[Any]:
+    messages = []
+    for pair in pairs:
+        fields = without_nulls(expect(pair, dict, f"an entry of `{name}`"))
+        if system := fields.pop("system", None):
+            messages.append(_turn("system", system))
+        messages += [_turn("user", take(fields, "user", "human")), _turn("assistant", fields.pop("assistant", None))]
+        messages[-1] |= {key: value for key, value in fields.items() if key != "source"}  # read as the reply's keys
+        if "source" in fields:  # the dataset that The Cauldron took the pair from
+            row[f"{name}.source"] = fields["source"]
+    return messages
+
+
+def _prompt_and_completion(row: Json) -> Layout:
+    stated = [name for name in _PROMPTS if name in row] or ["query"]
+    main = next((name for name in stated if row[name] != ""), stated[0])
+    prompt = row.pop(main)
     # A `prompt` is often made from the row's other fields, and then holds them already.
-    written = "\n".join(_texts(row.get("prompt", "")))
-    is_made = not isinstance(prompt, str) or len(row.keys() & _PROMPTS) > 1  # else a short input may match by chance
-    for name in (*_ADDITIONS, *_CHOICES):
-        if all(text.strip() in (written if is_made or name in _CHOICES else "") for text in _texts(row.get(name))):
+    is_made = not isinstance(prompt, str) or len(stated) > 1  # else a short input may match by chance
+    for name in (*stated, *_ADDITIONS, *_CHOICES):
+        if (value := row.pop(name, None)) is None or not any(texts := _texts(value)):
             continue
-        if name in _CHOICES or not (isinstance(prompt, str) and isinstance(row[name], str | int | float)):
-            raise UserError(f"the model would not see `{name}`; write it into `prompt`, or rename it to leave it out")
-        prompt = f"{prompt}\n{row[name]}"
-    return _with_reply(_history(row) + _turns("user", prompt), first_of(row, *_REPLIES, "answer"))
+        written = "\n".join(_texts(prompt)) if is_made or name in _CHOICES else ""
+        if all(text in written for text in texts):
+            continue
+        if name not in _ADDITIONS or not (isinstance(prompt, str) and isinstance(value, str | int | float)):
+            raise UserError(f"the model would not see `{name}`; write it into `{main}` or, {LEAVE_OUT}")
+        prompt = f"{prompt}\n{value}"
+    history, asked = _history(row), _turns("user", prompt)
+    # Alpaca's history is learned, as in LLaMA-Factory. A prompt's own replies are not, as in TRL.
+    layout = _with_reply(row, history + asked, (*_REPLIES, "answer"))
+    return layout._replace(uses_tags=main == "query" and "</img>" in str(history + asked))
 
 
 def _texts(value: Any) -> list[str]:
+    """With single spaces between their words."""
     if isinstance(value, dict | list):
         return [text for entry in (value.values() if isinstance(value, dict) else value) for text in _texts(entry)]
-    return [] if value is None else [str(value)]
+    return [] if value is None else [" ".join(str(value).split())]
 
 
 def _history(row: Json) -> list[Any]:
     """Alpaca's earlier exchanges."""
-    pairs = expect_nested(row.get("history") or [], list, "`history`")
+    if not (history := row.pop("history", None)):
+        return []
+    pairs = expect_nested(history, list, "`history`")
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
         raise UserError("`history` must be a list of [question, reply] pairs")
-    return [turn for question, reply in pairs for turn in (_turn("user", question), _turn("assistant", reply))]
+    exchanges = ((_turn("user", question), _turn("assistant", reply) | {"weight": 1}) for question, reply in pairs)
+    return [turn for exchange in exchanges for turn in exchange]
 
 
-def _with_reply(asked: list[Any], reply: Any) -> list[Any]:
+def _with_reply(row: Json, asked: list[Any], names: tuple[str, ...]) -> Layout:
+    is_unpaired = "completion" in row or "answer" not in names
+    reply = take_first(row, *(name for name in names if row.get(name) != ""), *names)
+    if reply is None:
+        return Layout(asked)
+    _require_desirable(row, numbers_count=is_unpaired)
     if isinstance(reply, list) and len(reply) > 1 and all(isinstance(entry, str) for entry in reply):
         raise UserError(f"the reply is a list of {len(reply)} texts, {reply!r:.60}; choose one, or join them")
-    answered = [] if reply is None else _turns("assistant", reply)
-    # Preference sets may repeat the prompt at the start of `chosen`.
-    return answered if answered[: len(asked)] == asked else asked + answered
+    if reply == []:
+        raise UserError("the reply is an empty list")
+    answered = _turns("assistant", reply)
+    # Preference sets may repeat the prompt in `chosen`.
+    for start in range(len(answered) - len(asked) + 1):
+        if answered[start : start + len(asked)] == asked:
+            return Layout(answered, start + len(asked))
+    return Layout(asked + answered, len(asked))
 
 
-def _nemo_gym(request: Json) -> Json:
-    turns = _turns("user", request.get("input"))
-    return without_nulls({"messages": turns, "system": request.get("instructions"), "tools": request.get("tools")})
+def _require_desirable(row: Json, *, numbers_count: bool) -> None:
+    """KTO's rows mark the replies to avoid. Outside its layouts a `label` of 0 is just a class."""
+    for name in _VERDICTS:
+        if name not in row:
+            continue
+        verdict = row[name]
+        is_zero = verdict in (0, "0") and (numbers_count or name != "label")
+        if is_zero or str(verdict).strip().lower() == "false":
+            raise UserError(
+                f"its `{name}` is {verdict!r}, which marks the reply as one not to learn. "
+                "If it means something else, name it in --ignore_fields"
+            )
+
+
+def _nemo_gym(row: Json) -> Layout:
+    """The request holds all that the model is sent. The row's other fields, even `tools`, are for the verifier."""
+    request = without_nulls(expect_nested(row.pop(_GYM), dict, f"`{_GYM}`"))
+    metadata = without_nulls(expect_nested(request.pop("metadata", None) or {}, dict, "`metadata`"))
+    extra = without_nulls(expect_nested(metadata.pop("extra_body", None) or {}, dict, "`extra_body`"))
+    if not (given := request.pop("input", None)):
+        raise UserError(f"`{_GYM}.input` is empty, so the row asks nothing")
+    if request.get("previous_response_id"):
+        raise UserError("the chat starts in `previous_response_id`, which only a server can look up")
+    messages = _turns("user", given)
+    if instructions := request.pop("instructions", None):
+        messages = [_turn("system", instructions), *messages]
+    if sounds := take(metadata, *_GYM_SOUNDS):
+        messages = _with_sounds(messages, sounds if isinstance(sounds, list) else [sounds])
+    options: Json = {}
+    for holder in (row, extra, metadata):
+        options |= expect_nested(holder.pop("chat_template_kwargs", None) or {}, dict, "`chat_template_kwargs`")
+    tools = [expect_nested(tool, dict, "a tool") for tool in expect_nested(request.pop("tools", []), list, "`tools`")]
+    tools = [as_tool({key: value for key, value in tool.items() if key != "strict"}) for tool in tools]  # as Gym does
+    for prefix, rest in ((_GYM, request), (f"{_GYM}.metadata", metadata), (f"{_GYM}.metadata.extra_body", extra)):
+        row |= {f"{prefix}.{key}": value for key, value in rest.items()}
+    prompt_length = 0 if is_reply(messages[-1]) else len(messages)
+    return Layout(messages, prompt_length, settings={"tools": tools, "chat_template_kwargs": options})
+
+
+def _with_sounds(messages: list[Any], sounds: list[Any]) -> list[Any]:
+    """Gym puts them first in the last question."""
+    parts = [{"type": "audio", "audio": sound} for sound in sounds]
+    for at, message in reversed(list(enumerate(messages))):
+        if isinstance(message, dict) and message.get("role") == "user":
+            content = message.get("content") or []
+            heard = message | {"content": parts + (content if isinstance(content, list) else [content])}
+            return [*messages[:at], heard, *messages[at + 1 :]]
+    return [*messages, _turn("user", parts)]
 
 
 def _cord_target(ground_truth: Any) -> str:
@@ -108,15 +216,19 @@ def _tagged(value: Any) -> str:
     return "<sep/>".join(map(_tagged, value)) if isinstance(value, list) else str(value)
 
 
-def _valor(row: Json, finder: MediaFinder) -> Json:
-    clips = finder.clips.get(str(row["video_id"]), [])
-    if len(clips) != 1:
-        raise UserError(f"{finder.folder / 'videos'} has {len(clips) or 'no'} clips of the video {row['video_id']!r}")
-    options = dict(zip(string.ascii_uppercase, expect(row["options"], list, "`options`"), strict=False))
-    lines = [expect(row["question"], str, "`question`"), *(f"{letter}. {text}" for letter, text in options.items())]
-    turns = [_turn("user", "\n".join([*lines, "Answer with the option's letter."]))]
-    if (index := row.get("correct_answer_idx")) is not None:
+def _valor(row: Json, finder: MediaFinder) -> Layout:
+    video = row.pop("video_id")
+    if len(clips := finder.clips.get(str(video), [])) != 1:
+        raise UserError(f"{finder.folder / 'videos'} has {len(clips) or 'no'} clips of the video {video!r}")
+    choices = expect(row.pop("options"), list, "`options`")
+    if len(choices) > len(string.ascii_uppercase):
+        raise UserError(f"there are {len(choices)} options, and only {len(string.ascii_uppercase)} letters")
+    options = [f"{letter}. {text}" for letter, text in zip(string.ascii_uppercase, choices, strict=False)]
+    text = "\n".join([expect(row.pop("question"), str, "`question`"), *options, "Answer with the option's letter."])
+    media = [{"type": "video", "video": clips[0]}, {"type": "audio", "audio": f"audio/{clips[0].stem}.wav"}]
+    turns = [_turn("user", [*media, text])]
+    if (index := row.pop("correct_answer_idx", None)) is not None:
         if index not in range(len(options)):
             raise UserError(f"`correct_answer_idx` is {index!r:.60}, and there are {len(options)} options")
         turns.append(_turn("assistant", string.ascii_uppercase[int(index)]))
-    return {"messages": turns, "videos": clips, "audios": [f"audio/{clips[0].stem}.wav"]}
+    return Layout(turns)

@@ -56,6 +56,7 @@ class Processor:
     def prepare(self, chat: Chat, limits: Limits, *, generation_prompt: bool = False) -> Example:
         """Tokenise a chat and lay out its media within `limits`. A bad row raises UserError."""
         chat = replace(chat, chat_template_kwargs=self._defaults | chat.chat_template_kwargs)
+        chat = self.template.fitted(chat, generation_prompt)
         pieces = _ANY_TAG.split(self.template.render(chat, generation_prompt))
         texts, ordered = pieces[::2], _in_prompt_order(chat.media, tags=pieces[1::2])
         images = sum(item.kind == IMAGE for item in ordered)
@@ -75,7 +76,7 @@ class Processor:
         if excess := limits.excess(footprint):
             smallest = "with its images and videos at their smallest, " if footprint.patches else ""
             raise UserError(f"{smallest}the chat {chat.id!r} takes {excess}")
-        return self._expand(chat.id, ids, items)
+        return self._expand(chat, ids, items)
 
     def _inspect(self, media: Media, images: int) -> Attachment:
         vision = self.config.vision
@@ -124,7 +125,7 @@ class Processor:
             pieces.append(following)
         return "".join(pieces), items
 
-    def _expand(self, id_: str | int, outline: list[int], items: Sequence[Item]) -> Example:
+    def _expand(self, chat: Chat, outline: list[int], items: Sequence[Item]) -> Example:
         """Repeat each item's placeholder, and record where it went."""
         places = [at for at, token in enumerate(outline) if token in self._placeholders] if items else []
         repeats, spans, added = np.ones(len(outline), np.intp), [], 0
@@ -132,8 +133,8 @@ class Processor:
             repeats[at] = tokens = count_tokens(item)
             spans.append(Span(at + added, tokens, item))
             added += tokens - 1
-        token_ids, loss_mask = np.array(outline, np.int32), self.template.loss_mask(outline)
-        return Example(id_, token_ids.repeat(repeats), loss_mask.repeat(repeats), tuple(spans))
+        token_ids, loss_mask = np.array(outline, np.int32), self.template.loss_mask(outline, chat)
+        return Example(chat.id, token_ids.repeat(repeats), loss_mask.repeat(repeats), tuple(spans))
 
 
 def _in_prompt_order(media: Sequence[Media], tags: Sequence[str]) -> list[Media]:

@@ -1,6 +1,8 @@
 """The checkpoint's chat template: a chat's text, and which of its tokens the model itself would generate."""
 
-from collections.abc import Collection, Sequence
+import functools
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +13,15 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from omni_jax.config import Json, read_json
 from omni_jax.errors import UserError
 from omni_jax.inputs.chat import Chat
+from omni_jax.inputs.drops import REASONING, Drops, require_texts
+from omni_jax.inputs.reasoning import END_THINK, THINK, split_reasoning
 from omni_jax.inputs.source import MEDIA_TAGS
 from omni_jax.inputs.tokenizer import Tokenizer, live_pattern
 
 _ASSISTANT_TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>")
+MAX_CHARACTERS = 2**23  # 32 for each token of the released context. Tokenising takes about 60 bytes for each.
+_KEEP_REASONING = {"truncate_history_thinking": False}
+_THINKING_OPTIONS = ("enable_thinking", *_KEEP_REASONING)  # a template that lacks them has nothing to switch
 
 
 class ChatTemplate:
@@ -30,6 +37,7 @@ class ChatTemplate:
             if name.endswith("_token")
         }
         self._tokenizer = tokenizer
+        self._drops = Drops(self._apply)
         self._learn_turn_markers(folder)
 
     def _learn_turn_markers(self, folder: Path) -> None:
@@ -69,10 +77,50 @@ class ChatTemplate:
             raise UserError(f"the chat template failed: {error}") from None
         return text
 
+    @functools.cached_property
+    def _takes_parts(self) -> bool:
+        """A template for text alone prints a list of parts as its Python repr, or fails on it."""
+        question = {"role": "user", "content": [{"type": "text", "text": "\N{COMET}"}]}
+        try:
+            text = self._apply([question], False, {})
+        except UserError:
+            return False
+        return "\N{COMET}" in text and "'\N{COMET}'" not in text and '"\N{COMET}"' not in text
+
+    @functools.cached_property
+    def _adds_think_tags(self) -> bool:
+        """Whether it writes its own even before a reply that starts with them."""
+        messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": f"{THINK}b{END_THINK}c"}]
+        return self._apply(messages, False, {}).rpartition(f"{THINK}b")[0].rstrip().endswith(END_THINK)
+
+    def fitted(self, chat: Chat, generation_prompt: bool) -> Chat:
+        """The chat as this template can render it whole. One that would lose anything raises UserError.
+
+        Templates drop earlier reasoning. A prompt goes without, as it is served. To learn a reply, its reasoning is
+        kept if the template can do that; otherwise the reply becomes context.
+        """
+        for name in chat.chat_template_kwargs:
+            if name not in _THINKING_OPTIONS and str(name) not in self.text:
+                raise UserError(f"the chat template does not read `{name!s:.60}` of `chat_template_kwargs`")
+        if self._adds_think_tags and any(THINK in message["content"] for message in chat.messages):
+            chat = replace(chat, messages=tuple(map(_with_reasoning_apart, chat.messages)))
+        drops = self._drops.of(chat.messages, bool(chat.tools), chat.chat_template_kwargs, generation_prompt)
+        if drops and not generation_prompt:
+            chat = replace(chat, chat_template_kwargs=_KEEP_REASONING | chat.chat_template_kwargs)
+            drops = self._drops.of(chat.messages, bool(chat.tools), chat.chat_template_kwargs, generation_prompt)
+        for drop in drops:
+            if drop.place is None or drop.what != REASONING or drop.place == len(chat.messages) - 1:
+                raise UserError(str(drop))
+            chat = replace(chat, context=chat.context | {drop.place})
+        return chat
+
     def render(self, chat: Chat, generation_prompt: bool) -> str:
         """The chat's text, with one live tag for each media item and with users' control strings escaped."""
         variables = self._escape(chat.chat_template_kwargs | ({"tools": chat.tools} if chat.tools else {}))
-        text = self._apply([self._escape_message(message) for message in chat.messages], generation_prompt, variables)
+        messages = [self._escape_message(message) for message in chat.messages]
+        text = self._apply(messages, generation_prompt, variables)
+        _require_short(text)
+        require_texts(messages, text)
         return text + self._missing_end if chat.messages[-1]["role"] == "assistant" and not generation_prompt else text
 
     def _escape_message(self, message: Json) -> Json:
@@ -84,13 +132,17 @@ class ChatTemplate:
                     kept.append(tag)
                     if text.count(tag) not in (0, items):
                         raise UserError(f"a message has {text.count(tag)} {tag} tags for {items} {kind} parts")
-        return {
+        escaped = {
             key: self._escape(value, kept if key in ("content", "reasoning_content") else ())
             for key, value in message.items()
         }
+        if isinstance(content, list) and not (message["role"] == "user" and self._takes_parts):
+            escaped["content"] = _as_text(escaped["content"], media_first=message["role"] == "user")
+        return escaped
 
     def _escape(self, value: Any, keep: Collection[str] = ()) -> Any:
         if isinstance(value, str):
+            _require_short(value)
             return self._tokenizer.escape(value, keep)
         if isinstance(value, dict):
             return {self._escape(key): self._escape(entry, keep) for key, entry in value.items()}
@@ -98,21 +150,61 @@ class ChatTemplate:
             return [self._escape(entry, keep) for entry in value]
         return value
 
-    def loss_mask(self, ids: list[int]) -> Bool[np.ndarray, " time"]:
-        """Each reply, from after what a generation prompt would have supplied through its end-of-turn token.
+    def loss_mask(self, ids: list[int], chat: Chat) -> Bool[np.ndarray, " time"]:
+        """Each reply that is learned, from after what a generation prompt supplies through its end-of-turn token."""
+        replies = list(self._replies(ids))
+        if chat.context:
+            places = [place for place, message in enumerate(chat.messages) if message["role"] == "assistant"]
+            if len(places) != len(replies):
+                raise UserError(
+                    f"the chat template wrote {len(replies)} replies for {len(places)}, so none can be context"
+                )
+            replies = [reply for place, reply in zip(places, replies, strict=True) if place not in chat.context]
+        mask = np.zeros(len(ids), np.bool_)
+        for reply in replies:
+            mask[reply] = True
+        return mask
 
-        Replies are found in the finished text, because a template may rewrite earlier turns as later ones are added.
+    def _replies(self, ids: list[int]) -> Iterator[slice]:
+        """Found in the finished text, because a template may rewrite earlier turns as later ones are added.
+
         Only the template can have written their headers.
         """
-        mask, array = np.zeros(len(ids), np.bool_), np.array(ids)
-        ends = np.flatnonzero(array == self.end_of_turn)
-        for start in np.flatnonzero(array == self._header[0]).tolist():
-            if ids[start : start + len(self._header)] != self._header:
-                continue
-            start += max(_shared_length(prompt, ids[start : start + len(prompt)]) for prompt in self._prompts)
-            if (turn := ends.searchsorted(start)) < len(ends):  # a closing generation prompt has no end
-                mask[start : ends[turn] + 1] = True
-        return mask
+        at = _find(ids, self._header[0], 0)
+        while at is not None:
+            if ids[at : at + len(self._header)] == self._header:
+                start = at + max(_shared_length(prompt, ids[at : at + len(prompt)]) for prompt in self._prompts)
+                if (end := _find(ids, self.end_of_turn, start)) is not None:  # a closing generation prompt has none
+                    yield slice(start, end + 1)
+            at = _find(ids, self._header[0], at + 1)
+
+
+def _find(ids: list[int], token: int, start: int) -> int | None:
+    try:
+        return ids.index(token, start)
+    except ValueError:
+        return None
+
+
+def _require_short(text: str) -> None:
+    if len(text) > MAX_CHARACTERS:
+        raise UserError(f"its text has {len(text):,} characters or more, and the limit is {MAX_CHARACTERS:,}")
+
+
+def _with_reasoning_apart(message: Json) -> Json:
+    if message["role"] != "assistant":
+        return message
+    reasoning, answer = split_reasoning(message["content"])
+    return message | {"content": answer} | ({"reasoning_content": reasoning} if reasoning else {})
+
+
+def _as_text(parts: Sequence[Json], *, media_first: bool) -> str:
+    """Each media part becomes its tag and a line break, unless the text has its tag already."""
+    text = "".join(part.get("text", "") for part in parts)
+    live = set(live_pattern(MEDIA_TAGS.values()).findall(text))
+    tags = {kind: "" if tag in live else f"{tag}\n" for kind, tag in MEDIA_TAGS.items()}
+    ordered = sorted(parts, key=lambda part: part["type"] == "text") if media_first else parts
+    return "".join(part["text"] if part["type"] == "text" else tags[part["type"]] for part in ordered)
 
 
 def _shared_length(first: list[int], second: list[int]) -> int:

@@ -10,6 +10,10 @@ from omni_jax.errors import UserError
 
 # Before a control string, this makes it plain text. It is half a surrogate pair, so no valid text holds it.
 PLAIN = "\ud800"
+# These give a chat its structure, whether or not the tokenizer calls them special.
+_MARKUP = re.compile(
+    r"<\|.+\|>|<SPECIAL_\d+>|</?(think|tool_call|tool_response|img|image|video|so_start|so_embedding|so_end)>"
+)
 
 
 class Tokenizer:
@@ -18,10 +22,14 @@ class Tokenizer:
             self.whole = tokenizers.Tokenizer.from_file(str(path))
         except Exception as error:  # the library raises nothing narrower
             raise UserError(f"Cannot read {path}: {error}") from None
-        self.controls = {token.content: id_ for id_, token in self.whole.get_added_tokens_decoder().items()}
-        self._plain = tokenizers.Tokenizer(self.whole.model)
-        self._plain.normalizer = self.whole.normalizer
-        self._plain.pre_tokenizer = self.whole.pre_tokenizer
+        added = self.whole.get_added_tokens_decoder()
+        # Any other added token is a word, such as a fine-tuned model's "lymphoma", and has its id in all text.
+        controls = {id_: token for id_, token in added.items() if token.special or _MARKUP.fullmatch(token.content)}
+        self.controls = {token.content: id_ for id_, token in controls.items()}
+        self.whole.add_special_tokens([token.content for token in controls.values() if not token.special])
+        self.whole.encode_special_tokens = True  # as their characters: `encode` itself gives the live ones their ids
+        self.whole.no_truncation()
+        self.whole.no_padding()
         self._control_pattern = live_pattern(self.controls)
         self._openers = re.compile(f"[{re.escape(''.join({'<', *(text[0] for text in self.controls)}))}]")
 
@@ -41,7 +49,7 @@ class Tokenizer:
         """The ids that the tokenizer gives the whole text, but with escaped control strings as characters."""
         pieces = self._control_pattern.split(text)
         stretches = [piece.replace(PLAIN, "") for piece in pieces[::2]]
-        first, *others = self._plain.encode_batch_fast(stretches, add_special_tokens=False)
+        first, *others = self.whole.encode_batch_fast(stretches, add_special_tokens=False)
         ids = first.ids
         for control, stretch in zip(pieces[1::2], others, strict=True):
             ids.append(self.controls[control])

@@ -16,8 +16,8 @@ from tests.support import CHATS, REFERENCE, read_jsonl, write_jsonl
 KINDS = ("image", "video", "audio")
 
 
-def opened(data, **options):
-    return open_dataset(data, processor(), ROOMY, **options)
+def opened(data, using=None, **options):
+    return open_dataset(data, using or processor(), ROOMY, **options)
 
 
 def model_inputs(example):
@@ -127,6 +127,8 @@ def prompt_and_completion(chat):
     *asked, reply = bare_parts(chat)["messages"]
     if len(asked) == 1:
         asked, reply = asked[0]["content"][-1]["text"], reply["content"][0]["text"]
+    else:  # a prompt's own replies are otherwise context
+        asked = [turn | {"weight": 1} if turn["role"] == "assistant" else turn for turn in asked]
     return {"prompt": asked, "completion": reply} | columns(chat)
 
 

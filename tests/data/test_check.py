@@ -10,9 +10,11 @@ from PIL import Image
 from launch import check as command
 from omni_jax.api import datasets
 from omni_jax.api.check import CheckSettings, check, count_tokens
+from omni_jax.data import lazy
 from omni_jax.errors import UserError
 from omni_jax.inputs import audio, image, video
-from tests.inputs.media import row, write_image
+from omni_jax.inputs import processor as processing
+from tests.inputs.media import processor, row, write_image
 from tests.support import CHATS, CHECKPOINT, REFERENCE, read_jsonl, write_jsonl
 
 MARKUP = "<script>alert(1)</script><img src=x>&amp;<|im_end|></mark></pre>"
@@ -99,3 +101,31 @@ def test_counting_tokens_decodes_nothing(model, monkeypatch):
     for chat, prompt, expected in zip(*files, strict=True):
         assert count_tokens(model, chat) == len(expected["token_ids"])
         assert count_tokens(model, prompt) == expected["prompt_length"]
+
+
+def test_unused_columns_are_listed_once_by_check_and_by_other_commands(model, tmp_path, caplog):
+    rows = [{"prompt": "a", "chosen": "b", "rejected": "c", "source": at, "notes": None} for at in range(200)]
+    settings = CheckSettings(model=model, data=str(write_jsonl(tmp_path / "a.jsonl", [*rows, row() | {"topic": "d"}])))
+    line = "Unused columns, which the model does not see: rejected, source, topic"
+    assert str(check(settings)).splitlines().count(line) == 1
+    caplog.clear()
+    datasets.read_dataset(settings, processor())
+    assert caplog.messages == [f"{settings.data}: {line}."]
+
+
+@pytest.mark.parametrize("stage", ["probe", "decoding"])
+def test_a_medium_that_fails_in_an_unforeseen_way_is_a_bad_row(model, tmp_path, monkeypatch, stage):
+    def fail_on_odd(original):
+        def call(first, *others, **options):
+            if "odd.png" in str(first[0].source if stage == "decoding" else first):
+                raise OverflowError("unforeseen")
+            return original(first, *others, **options)
+
+        return call
+
+    module, name = (processing, "image_size") if stage == "probe" else (lazy, "read_items")
+    monkeypatch.setattr(module, name, fail_on_odd(getattr(module, name)))
+    rows = [row(image=write_image(tmp_path / f"{name}.png", 60, 60)) for name in ("a", "odd", "b")]
+    found = check(CheckSettings(model=model, data=str(write_jsonl(tmp_path / "a.jsonl", rows)), output=str(tmp_path)))
+    assert found.examples == 2 and len(found.bad_rows) == 1
+    assert "line 2: " in found.bad_rows[0] and "unforeseen" in found.bad_rows[0]

@@ -1,14 +1,18 @@
 import json
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 
-from omni_jax.data import index
+from omni_jax.data import contents, index
 from omni_jax.data.dataset import open_dataset
 from omni_jax.errors import UserError
+from omni_jax.inputs import processor as processing
 from omni_jax.inputs.example import Limits
 from omni_jax.inputs.processor import Processor
+from omni_jax.inputs.template import MAX_CHARACTERS
+from tests.data.forms import write_parquet
 from tests.inputs.media import CONFIG, processor, row, write_image
 from tests.support import CHECKPOINT, write_jsonl
 
@@ -90,3 +94,93 @@ def test_the_fingerprint_follows_content_not_place_or_time(chats):
     resized = opened(moved).fingerprint
     write_jsonl(moved, [row(image="a.png"), row("else")])
     assert len({original, resized, opened(moved).fingerprint}) == 3
+
+
+def test_a_change_of_the_reader_moves_the_cache_key(tmp_path, monkeypatch):
+    for module in (index, processing):
+        shutil.copytree(Path(module.__file__).parent, folder := tmp_path / module.__name__)
+        monkeypatch.setattr(module, "__file__", str(folder / "any.py"))
+
+    def key():
+        return index._own_code.__wrapped__(), Processor(CHECKPOINT, CONFIG).fingerprint
+
+    keys = [key()]
+    for module, name in ((index, "parquet.py"), (processing, "messages.py")):
+        Path(module.__file__).with_name(name).write_text("")
+        keys.append(key())
+    assert len(set(keys)) == 3
+
+
+@pytest.mark.parametrize("damage", [lambda _: b"", lambda data: data[: len(data) // 2], lambda data: bytes(len(data))])
+def test_a_damaged_cache_is_rebuilt(tmp_path, monkeypatch, damage):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    path = write_parquet(tmp_path / "a.parquet", [{"prompt": "a " * count, "output": "b"} for count in range(1, 12)])
+    expected = [example.token_ids.tolist() for example in opened(path)]
+    cached = list(tmp_path.glob("cache/omni_jax/*/*"))
+    assert len(cached) == 2  # the index, and the unpacked table
+    for file in cached:
+        data = damage(file.read_bytes())
+        file.unlink()
+        file.write_bytes(data)
+    assert [example.token_ids.tolist() for example in opened(path)] == expected
+
+
+def flip_a_byte(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+
+
+def test_the_contents_survive_a_copy_and_name_what_changed(chats, tmp_path):
+    write_image(chats.with_name("b.bmp"), 300, 300)
+    write_jsonl(chats, [row(image="a.png"), row(image="b.bmp")])
+    original = opened(chats)
+    recorded = json.loads(json.dumps(original.contents))
+    copy = shutil.copytree(chats.parent, tmp_path / "copy", copy_function=shutil.copyfile) / chats.name
+    assert opened(copy).changes_since(recorded) == []
+    assert "--ignore_fields" in opened(copy, ignore_fields=["system"]).changes_since(recorded)[0]
+    flip_a_byte(picture := copy.with_name("b.bmp"))
+    assert opened(copy).fingerprint == original.fingerprint
+    assert opened(copy).changes_since(recorded) == [f"the media in {picture}"]
+    copy.write_text(copy.read_text().replace("red", "tan"))
+    assert opened(copy).changes_since(recorded) == [f"the rows in {copy}"]
+
+
+def test_of_many_large_media_only_stretches_are_read_and_a_group_is_named(tmp_path, monkeypatch):
+    for name, value in {"_READ_BYTES": 2**16, "_GROUPS": 2}.items():
+        monkeypatch.setattr(contents, name, value)
+    pictures = [write_image(tmp_path / f"{at}.bmp", 200, 200) for at in range(4)]
+    path = write_jsonl(tmp_path / "a.jsonl", [row(image=picture) for picture in pictures])
+    recorded = opened(path).contents
+    flip_a_byte(pictures[0])  # between two stretches
+    write_image(pictures[3], 200, 200, seed=1)
+    assert opened(path).changes_since(recorded) == [
+        f"the media in one of the 2 files from {pictures[2]} to {pictures[3]}"
+    ]
+
+
+def test_a_dataset_knows_its_files_under_any_name(chats, tmp_path):
+    (tmp_path / "link").hardlink_to(chats.with_name("a.png"))
+    shutil.copy(chats.with_name("a.png"), tmp_path / "copy")
+    assert [opened(chats).reads(path) for path in (chats, tmp_path / "link", tmp_path / "copy")] == [True, True, False]
+
+
+def test_a_huge_line_is_a_bad_row_and_is_never_held(tmp_path):
+    with (path := tmp_path / "a.jsonl").open("w") as file:
+        file.writelines(['{"prompt": "', *["a " * 500_000] * 100, '"}\n', json.dumps(row()), "\n"])
+        file.write(json.dumps(row("a" * (MAX_CHARACTERS + 1))))
+    dataset = opened(path, skip_bad_rows=True)
+    assert [example.id for example in dataset] == [2]
+    assert "line 1: the row has 100,000,015 bytes, and the limit is 67,108,864" in dataset.skipped[0]
+    assert "line 3: its text has 8,388,609 characters" in dataset.skipped[1]
+
+
+@pytest.mark.parametrize("depth", [2000, 200_000])
+@pytest.mark.parametrize(
+    "form", ["DEEP", '[{"prompt": "a", "completion": "b", "notes": DEEP}]', '{"mixture": DEEP}', '{"prompt": DEEP}']
+)
+def test_json_that_is_nested_too_deeply_gets_one_line(tmp_path, form, depth):
+    (path := tmp_path / "a.json").write_text(form.replace("DEEP", "[" * depth + "]" * depth))
+    with pytest.raises(UserError, match=r"a\.json.*(too deeply|must be an object)") as refusal:
+        opened(path)
+    assert len(str(refusal.value)) < 500

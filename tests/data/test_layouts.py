@@ -11,6 +11,7 @@ from omni_jax.inputs.chat import Chat
 from tests.data import forms
 from tests.data.forms import assert_same_inputs, model_inputs, opened, restated, write_parquet, write_tar
 from tests.inputs.media import prepare, processor, row
+from tests.inputs.templates import REASONING_TEMPLATE, with_template
 from tests.support import CHATS, CHECKPOINT, REFERENCE, read_jsonl, write_jsonl
 
 PICTURE, OTHER = (str(REFERENCE / f"media/{name}.png") for name in (0, 4))
@@ -107,8 +108,6 @@ def test_tags_stay_where_they_were_put_and_take_media_in_order():
         ({"prompt": [{"type": "image"}], "images": [PICTURE, OTHER]}, "no part stands for 1"),
         ({"prompt": "a", "image": {"width": 3}}, "must be a path"),
         ({"prompt": "a", "image": "data:image/png;base64,abcde"}, "not valid base64"),
-        ({"messages": [{"role": "assistant", "content": "a", "weight": 0}]}, "`weight` 0"),
-        ({"messages": [{"role": "assistant", "content": "a", "train": False}]}, "`train` false"),
         ({"prompt": "a", "images": [PICTURE], "image": OTHER}, "`images` and `image` hold different files"),
         ({"image": PICTURE, "ground_truth": "{}"}, "neither `gt_parse`"),
         ({"caption": "a", "label": 1}, "its fields are caption, label"),
@@ -145,7 +144,7 @@ def test_tools_and_calls_survive_sharegpt_and_arrow(tmp_path):
         }
 
     rows = [exchange(unit="bar"), exchange(depth=3)]
-    table = opened(write_parquet(tmp_path / "a.parquet", rows))
+    table = opened(write_parquet(tmp_path / "a.parquet", rows), with_template(REASONING_TEMPLATE))
     assert [table.chat(0), table.chat(1)] == [chat(fields) for fields in rows]
     turns = {"human": "measure", "function_call": '{"name": "gauge", "arguments": {"unit": "bar"}}', "observation": "3"}
     fields = {"conversations": [{"from": name, "value": value} for name, value in turns.items()]}

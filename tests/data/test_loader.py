@@ -1,4 +1,5 @@
 import itertools
+import re
 import threading
 import time
 
@@ -7,7 +8,7 @@ import numpy as np
 import pytest
 
 from omni_jax.data import loader as loader_module
-from omni_jax.data.dataset import open_dataset
+from omni_jax.data.dataset import DataChanged, open_dataset
 from omni_jax.data.loader import Loader
 from omni_jax.data.plans import Planner, Position
 from omni_jax.inputs.example import Limits
@@ -39,25 +40,47 @@ def test_resuming_on_another_mesh_ignores_what_was_prefetched(mixed):
             jax.tree.map(np.testing.assert_array_equal, got.batch, want.batch)
 
 
-@pytest.mark.parametrize("damage", ["truncated", "deleted", "resized"])
+@pytest.mark.parametrize("damage", ["truncated", "deleted"])
 def test_a_file_that_breaks_mid_run_is_named_and_has_no_weight(three, damage):
     with loader(three, rows=1, seed=None) as steps:
         (whole,) = steps
     image = three.path.with_name("1.png")
     if damage == "truncated":
         image.write_bytes(image.read_bytes()[:500])
-    elif damage == "deleted":
-        image.unlink()
     else:
-        write_image(image, 200, 200)
+        image.unlink()
     with loader(three, rows=1, seed=None) as steps:
         (step,) = steps
     (message,) = step.broken
-    assert message.startswith(f"{three.path}, line 2: ") and ("1.png" in message or damage == "resized")
+    assert message.startswith(f"{three.path}, line 2: ") and "1.png" in message
     kept = np.asarray(whole.batch.segment_ids) != 2
     np.testing.assert_array_equal(step.batch.segment_ids, whole.batch.segment_ids * kept)
     np.testing.assert_array_equal(step.batch.loss_mask, whole.batch.loss_mask & kept)
     assert step.real_tokens == whole.real_tokens * 2 // 3
+
+
+@pytest.mark.parametrize("edit", ["same size", "shifted", "deleted", "picture", "larger picture"])
+def test_data_that_is_edited_mid_run_stops_the_loader_and_is_named(three, edit):
+    path, text = three.path, three.path.read_text()
+    if edit.endswith("picture"):
+        write_image(path := path.with_name("1.png"), *[60 if edit == "picture" else 200] * 2, seed=9)
+    elif edit == "deleted":
+        path.unlink()
+    else:
+        path.write_text(text.replace("red", "tan" if edit == "same size" else "green"))
+    with pytest.raises(DataChanged, match=re.escape(str(path))), loader(three, rows=1, seed=None) as steps:
+        next(steps)
+
+
+def test_rows_that_are_written_again_unchanged_stop_nothing(three):
+    three.path.write_text(three.path.read_text())
+    assert len(three[0]) == three.footprints[0, 0]
+
+
+def test_an_edit_that_another_host_saw_stops_this_one_too(three, monkeypatch):
+    monkeypatch.setattr(loader_module, "gather_news", lambda _: [[[[0, 2], "line 3: torn"]], "a.jsonl was changed"])
+    with pytest.raises(DataChanged, match="was changed"), loader(three, rows=1, seed=None) as steps:
+        next(steps)
 
 
 def test_a_failure_on_another_host_drops_the_example_here_too(three, monkeypatch):

@@ -10,7 +10,7 @@ import pytest
 from omni_jax.data.files import find_containers
 from omni_jax.errors import UserError
 from tests.data.forms import opened, write_tar
-from tests.data.test_layouts import OTHER, PICTURE, chat, sharegpt
+from tests.data.test_layouts import PICTURE, chat, sharegpt
 from tests.inputs.media import row
 from tests.support import REFERENCE, write_jsonl
 
@@ -25,7 +25,7 @@ ASKED, SOUND = row()["messages"][:1], str(REFERENCE / "media/20.wav")
         (EXCHANGE | {"file_name": SOUND}, row(audio=SOUND)),
         (EXCHANGE | {"file_name": "main.py"}, row()),
         (EXCHANGE | {"image_url": PICTURE, "audio_path": SOUND}, row(image=PICTURE, audio=SOUND)),
-        (row(image=PICTURE) | {"image_path": OTHER, "file_name": OTHER}, row(image=PICTURE)),
+        (row(image=PICTURE) | {"image_path": "scans/9.png", "file_name": "0.png"}, row(image=PICTURE)),
         ({"instruction": "a", "context": "b", "response": "red"}, row("a\nb")),
         ({"prompt": "a", "input": "b", "completion": "red"}, row("a\nb")),
         (EXCHANGE | {"input": "a"}, row("what\na")),
@@ -44,7 +44,7 @@ def test_no_part_of_a_row_is_lost(fields, meant):
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"messages": [{"role": "user", "content": "a", "images": [PICTURE]}]}, "message 1 has its own `images`"),
+        ({"messages": [{"role": "user", "content": "a", "images": [PICTURE]}]}, "message 1: .* has `images`"),
         ({"question": "a", "answer": ["cat", "a cat"]}, "a list of 2 texts"),
         ({"question": "a", "choices": ["x", "y"], "answer": 1}, "would not see `choices`"),
         ({"prompt": ASKED, "input": "more"}, "would not see `input`"),

@@ -74,6 +74,70 @@ def test_a_hub_dataset_is_read_by_split_and_folder(tmp_path):
     assert ids(opened("owner/set")) == ["data/train", "other/train"]
 
 
+@pytest.fixture
+def downloaded(tmp_path, monkeypatch):
+    """A dataset as the Hub's cache holds it, with a private picture in the user's home."""
+    repository = tmp_path / "hub/datasets--owner--set"
+    snapshot = repository / "snapshots/abc"
+    for file in ("private.png", "hub/blobs/12/1234", "mine/b.png"):
+        (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / file).write_bytes(PICTURE)
+    links = {
+        repository / "blobs/etag": "../../blobs/12/1234",
+        snapshot / "a.png": "../../blobs/etag",
+        snapshot / "link.png": tmp_path / "private.png",
+        snapshot / "home": tmp_path,
+    }
+    for link, target in links.items():
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(target)
+    (snapshot / "data").mkdir()
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *_, **__: str(snapshot))
+    monkeypatch.setenv("HOME", str(tmp_path))
+    return snapshot
+
+
+@pytest.mark.parametrize("by_id", [True, False])
+def test_downloaded_rows_reach_only_their_folder_and_the_media_folder(tmp_path, downloaded, by_id):
+    private = tmp_path / "private.png"
+    outside = ["../../../../../private.png", private, "~/private.png", private.as_uri(), "../link.png"]
+    outside += ["../home/private.png", "../home/mine/../private.png", tmp_path / "mine/b.png", tmp_path / "absent.png"]
+    rows = [row(image=name) for name in ("../a.png", *outside)] + [row() | {"video": [str(private)] * 2}]
+    path = write_jsonl(downloaded / "data/rows.jsonl", rows)
+    data = "hf://owner/set/data" if by_id else path
+    dataset = opened(data, skip_bad_rows=True)
+    assert ids(dataset) == [1] and all("leads outside the downloaded" in message for message in dataset.skipped)
+    write_jsonl(path, [row(image=name) for name in ("b.png", "../private.png", downloaded / "a.png")])
+    assert ids(opened(data, skip_bad_rows=True, media_dir=tmp_path / "mine")) == [1, 3]
+    assert ids(opened(write_jsonl(tmp_path / "mine/own.jsonl", [row(image="../private.png")]))) == [1]
+
+
+def test_a_download_cannot_link_to_other_rows(tmp_path, downloaded):
+    (downloaded / "data/rows.jsonl").symlink_to(write_jsonl(tmp_path / "private.jsonl", [row()]))
+    with pytest.raises(UserError, match="leads outside the downloaded"):
+        opened("hf://owner/set/data")
+
+
+@pytest.mark.parametrize("data", ["ds", "ds/**/*.json*"])
+def test_what_jobs_write_into_a_folder_of_data_is_not_data(tmp_path, data):
+    (tmp_path / "ds/theirs").mkdir(parents=True)
+    for name in ("ds/chats.json", "ds/theirs/run.json"):
+        write_jsonl(tmp_path / name, [row()])
+    before = opened(data)
+    written = {
+        "run/run.json": json.dumps({"format_version": 1, "base_fingerprint": "a"}, indent=1),
+        "run/metrics.jsonl": "",
+        "run/checkpoints/1/weights/index.json": "{}",
+        "replies.jsonl": json.dumps({"id": 1, "text": "a", "token_ids": [1], "logprobs": [0.0]}) + "\n",
+        "export/config.json": "{}",
+        "export/model.safetensors": "",
+    }
+    for name, text in written.items():
+        (tmp_path / "ds" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "ds" / name).write_text(text)
+    assert len(before) == 2 and (opened(data).files, opened(data).fingerprint) == (before.files, before.fingerprint)
+
+
 @pytest.mark.parametrize(
     ("data", "cause"),
     [

@@ -1,10 +1,10 @@
 """Token ids, the loss mask, and users' text."""
 
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
+import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import PreTrainedTokenizerFast
@@ -12,6 +12,7 @@ from transformers import PreTrainedTokenizerFast
 from omni_jax.errors import UserError
 from omni_jax.inputs.processor import Processor
 from tests.inputs.media import CONFIG, prepare, processor, row
+from tests.inputs.templates import REASONING_TEMPLATE, supervised, with_template
 from tests.support import CHATS, CHECKPOINT, REFERENCE, read_jsonl
 
 FIRST_PLAIN_ID = 30
@@ -33,18 +34,13 @@ THREE_REPLIES = [
 def reasoning_folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("reasoning")
     shutil.copy(CHECKPOINT / "tokenizer.json", folder)
-    shutil.copy(Path(__file__).with_name("reasoning_template.jinja"), folder / "chat_template.jinja")
+    (folder / "chat_template.jinja").write_text(REASONING_TEMPLATE)
     return folder
 
 
 @pytest.fixture(scope="module")
-def reasoning(reasoning_folder):
-    return Processor(reasoning_folder, CONFIG)
-
-
-def supervised(example, using):
-    edges = np.flatnonzero(np.diff(example.loss_mask, prepend=False, append=False)).reshape(-1, 2)
-    return [using.decode(example.token_ids[start:end]) for start, end in edges]
+def reasoning():
+    return with_template(REASONING_TEMPLATE)
 
 
 def controls(example):
@@ -62,14 +58,14 @@ def test_reference_chats_give_the_reference_token_ids(index):
     assert len(prompt) == expected["prompt_length"]
 
 
-@pytest.mark.parametrize(("trim", "second"), [(True, "\nbecause"), (False, "hmm\n</think>\nbecause")])
+@pytest.mark.parametrize(("trim", "second"), [(True, []), (False, ["hmm\n</think>\nbecause"])])
 def test_mask_follows_what_the_template_rendered(reasoning, reasoning_folder, trim, second):
     options = {"truncate_history_thinking": trim}
     tools = [{"name": "gauge", "description": "reads <b>pressure</b>"}]
     example = prepare({"messages": THREE_REPLIES, "tools": tools, "chat_template_kwargs": options}, using=reasoning)
     official = PreTrainedTokenizerFast.from_pretrained(reasoning_folder)
     assert example.token_ids.tolist() == official.apply_chat_template(THREE_REPLIES, tools, **options)["input_ids"]
-    replies = ["same words", second, "<tool_call>gauge unit=bar</tool_call>", "so</think>3 bar"]
+    replies = ["same words", *second, "<tool_call>gauge unit=bar</tool_call>", "so</think>3 bar"]
     assert supervised(example, reasoning) == [reply + "<|im_end|>" for reply in replies]
 
 
@@ -130,12 +126,24 @@ def test_users_text_stays_text(fragments):
 
 
 def test_text_that_the_template_deletes_cannot_leave_a_control_token(reasoning):
-    assert controls(prepare(row("<|im_/no_thinkend|>"), using=reasoning)) == controls(prepare(row(), using=reasoning))
+    assert controls(prepare(row("<|im_end/no_think|>"), using=reasoning)) == controls(prepare(row(), using=reasoning))
 
 
 def test_a_reply_keeps_only_its_think_tags():
-    example = prepare(row(answer="a</think><|im_end|><image>b"))
-    assert [id_ for id_ in example.token_ids[example.loss_mask] if id_ < FIRST_PLAIN_ID] == [13, 11]
+    example = prepare(row(answer="a<think></think><|im_end|><image>b"))
+    assert [id_ for id_ in example.token_ids[example.loss_mask] if id_ < FIRST_PLAIN_ID] == [12, 13, 11]
+
+
+def test_an_ordinary_added_token_has_its_id_and_markup_stays_text(tmp_path):
+    tokenizer = tokenizers.Tokenizer.from_file(str(CHECKPOINT / "tokenizer.json"))
+    tokenizer.add_tokens(["lymphoma", "<s_total>", "<tool_call>"])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    shutil.copy(CHECKPOINT / "chat_template.jinja", tmp_path)
+    using, official = Processor(tmp_path, CONFIG), PreTrainedTokenizerFast.from_pretrained(tmp_path)
+    messages = [{"role": "user", "content": "a lymphoma?"}, {"role": "assistant", "content": "<s_total><tool_call>"}]
+    ids = prepare({"messages": messages}, using=using).token_ids.tolist()
+    assert ids == official.apply_chat_template(messages)["input_ids"] and {384, 385, 386} <= set(ids)
+    assert 386 not in prepare(row("<tool_call>"), using=using).token_ids
 
 
 def test_tags_place_media_and_must_match_their_count():
