@@ -1,8 +1,11 @@
 """Ways to check a kernel without its hardware."""
 
 import contextlib
+import hashlib
 import importlib.util
 import re
+import uuid
+from types import SimpleNamespace
 from unittest import mock
 
 import jax
@@ -15,6 +18,7 @@ from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, shared_memory
 from jax._src.pallas.mosaic_gpu.interpret.race_detection_state import GPURaceDetectionState as Races
 from jax._src.state.primitives import ref_set
 from jax._src.state.types import ReshapeTransform
+from jax.experimental.mosaic.gpu import core as mosaic_core
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.experimental.pallas import tpu as pltpu
 
@@ -31,10 +35,14 @@ def lower_for(hardware, function, *shapes_and_dtypes):
         return jax.jit(function).trace(*arguments).lower(lowering_platforms=(platform,))
 
 
-def compile_without_spills(lower, capfd, monkeypatch):
+def compile_without_spills(lower, capfd, monkeypatch, kernels):
+    """ptxas reports only when it runs. Both Mosaic and JAX cache by a kernel's hash, so that gets a salt."""
+    salt = uuid.uuid4().bytes
+    monkeypatch.setattr(mosaic_core, "hashlib", SimpleNamespace(sha256=lambda module: hashlib.sha256(salt + module)))
     monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
     compiled = lower().compile()
     report = "".join(capfd.readouterr())
+    assert report.count("for 'sm_90a'") == kernels
     assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}, report
     assert "serialized" not in report
     return compiled

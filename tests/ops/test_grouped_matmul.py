@@ -136,5 +136,7 @@ def test_lowers_for_tpus(hardware, shape):
 @pytest.mark.slow
 @pytest.mark.parametrize("shape", RELEASED_SHAPES)
 def test_compiles_for_hopper(shape, capfd, monkeypatch):
-    compiled = compile_without_spills(partial(lower_products, "h100-1", "mosaic_gpu", *shape), capfd, monkeypatch)
+    compiled = compile_without_spills(
+        partial(lower_products, "h100-1", "mosaic_gpu", *shape), capfd, monkeypatch, kernels=3
+    )
     assert " transpose(" not in compiled.as_text()

@@ -3,15 +3,16 @@
 import importlib.util
 import math
 import re
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import pytest
-from jax.experimental.compilation_cache import compilation_cache
 
 from omni_jax.hardware import Hardware, absent_mesh
 from omni_jax.ops.ssd import selective_scan
 from omni_jax.sharding import SCAN, MeshShape, make_mesh, spec
+from tests.ops.accelerators import compile_without_spills
 
 MAMBA_SSM_BYTES = 1.5e9 + 4.9e9  # forward and backward at 16,384 tokens, each array counted once a kernel
 ITEM_BYTES = {"pred": 1, "s8": 1, "bf16": 2, "s32": 4, "u32": 4, "f32": 4}
@@ -87,16 +88,6 @@ def test_context_shards_exchange_under_five_megabytes_and_others_nothing():
     assert exchanged(1, 4, 1) == 0
 
 
-@pytest.fixture
-def no_compile_cache():
-    """ptxas reports only when it runs."""
-    jax.config.update("jax_enable_compilation_cache", False)
-    compilation_cache.reset_cache()
-    yield
-    jax.config.update("jax_enable_compilation_cache", True)
-    compilation_cache.reset_cache()
-
-
 @needs_cuda
 @pytest.mark.slow
 @pytest.mark.parametrize(
@@ -104,14 +95,10 @@ def no_compile_cache():
     [(1, MeshShape(), 1, 16_384), (1, MeshShape(), 4, 4096), (16, MeshShape(1, 4, 4), 1, 65_536)],
 )
 def test_the_hopper_kernels_spill_nothing_and_move_a_third_of_mamba_ssms_bytes(
-    devices, shape, rows, time, monkeypatch, capfd, no_compile_cache
+    devices, shape, rows, time, monkeypatch, capfd
 ):
-    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
-    compiled = lower(f"h100-{devices}", shape, "pallas_gpu", rows, time).compile()
-    report = "".join(capfd.readouterr())
-    assert report.count("for 'sm_90a'") == 4
-    assert re.findall(r"(\d+) bytes spill", report) == ["0"] * 8
-    assert "Performance Loss" not in report  # how ptxas says that it serialised the matmuls
+    lowering = partial(lower, f"h100-{devices}", shape, "pallas_gpu", rows, time)
+    compiled = compile_without_spills(lowering, capfd, monkeypatch, kernels=4)
     if devices == 1:
         assert 1.8e9 < bytes_moved(compiled) < MAMBA_SSM_BYTES / 3
 
