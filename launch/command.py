@@ -1,6 +1,7 @@
 """What all commands share: flags over a YAML file, logging, and errors without a traceback."""
 
 import argparse
+import collections
 import dataclasses
 import json
 import logging
@@ -9,30 +10,71 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from importlib import resources
+from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import Any, NoReturn, get_origin
 
 import jax
+import yaml
 from jsonargparse import ArgumentError, ArgumentParser, set_parsing_settings
 
 from omni_jax.errors import Interrupted, UserError
+from omni_jax.paths import same_file
 from omni_jax.train.compiler import still_compiling
 
+log = logging.getLogger(__name__)
+
 _RECIPES = resources.files("configs")
+_SEVERAL_INPUTS = {
+    "--data": "Write several sources as --data a.jsonl,b.jsonl.",
+    "--eval_data": "Write several sources as --eval_data a.jsonl,b.jsonl.",
+    "--prompt": "Put several prompts in a file, and give that as --data.",
+}
 
 
 class _UnknownSettings(UserError):
     """Flags or keys that do not parse."""
 
 
-def _recipe(name: str) -> str:
-    if Path(name).is_file():
-        return name
+def _recipe(name: str) -> Traversable:
+    if (file := Path(name).expanduser()).is_file():
+        return file
     recipe = _RECIPES / f"{name.removeprefix('configs/').removesuffix('.yaml')}.yaml"
     if not recipe.is_file():
         names = sorted(file.name.removesuffix(".yaml") for file in _RECIPES.iterdir() if file.name.endswith(".yaml"))
         raise UserError(f"--config {name} is neither a file nor a recipe. The recipes are {', '.join(names)}.")
-    return str(recipe)
+    return recipe
+
+
+def _refuse_repeated_keys(node: yaml.Node, name: str) -> None:
+    if isinstance(node, yaml.MappingNode):
+        keys = collections.Counter(str(key.value) for key, _ in node.value)
+        if repeated := [key for key, count in keys.items() if count > 1]:
+            raise UserError(f"--config {name} sets {repeated[0]} more than once.")
+        for _, value in node.value:
+            _refuse_repeated_keys(value, name)
+
+
+def _config_text(name: str) -> str:
+    """Each value stays as it is spelled, since PyYAML would take 1e-5 for a string."""
+    try:
+        if (settings := yaml.compose(_recipe(name).read_bytes(), yaml.SafeLoader)) is None:
+            return "{}"
+        _refuse_repeated_keys(settings, name)
+        if not isinstance(settings, yaml.MappingNode):
+            raise UserError(f"--config {name} must hold settings, each as `key: value`.")
+        return yaml.serialize(settings)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise UserError(f"Cannot read --config {name}: {' '.join(str(error).split())}") from None
+
+
+def _check_repeated_flags(arguments: Sequence[str]) -> None:
+    """A script may append a flag to override its own. A second input, though, is meant as well as the first."""
+    flags = collections.Counter(word.partition("=")[0] for word in arguments if word.startswith("--"))
+    for flag in [flag for flag, count in flags.items() if count > 1]:
+        if flag in _SEVERAL_INPUTS:
+            raise UserError(f"{flag} is given more than once. {_SEVERAL_INPUTS[flag]}")
+        log.warning("%s is given more than once, and only its last value counts.", flag)
 
 
 def _list_flags(kind: Any, prefix: str = "--") -> Iterator[str]:
@@ -61,11 +103,15 @@ def parse[S](kind: type[S], description: str | None, arguments: Sequence[str]) -
     parser.add_class_arguments(kind, as_group=False)
     try:
         found, others = repeatable.parse_known_args(arguments)
-        configs = [f"--config={_recipe(name)}" for name in vars(found).pop("config")]
+        files = vars(found).pop("config")
+        configs = [f"--config={_config_text(name)}" for name in files]
         lists = [f"--{name}={_as_list(words)}" for name, words in vars(found).items() if words is not None]
         values = parser.instantiate(parser.parse_args([*configs, *lists, *others]))
     except ArgumentError as error:
         raise _UnknownSettings(f"{error}\nSee --help.") from None
+    _check_repeated_flags(others)
+    if (output := values.get("output")) and any(same_file(output, file) for file in files):
+        raise UserError(f"--output {output} is the --config file. Name a new file.")
     values.pop("config")
     return kind(**vars(values))
 

@@ -5,14 +5,13 @@ from collections.abc import Sequence
 import jax
 
 from launch.command import parse, run
-from omni_jax.api.generate import GenerateSettings, Generator, generate_replies
-from omni_jax.api.results import write_results
+from omni_jax.api.generate import GenerateSettings, Generator, write_replies
 
 
 def main(arguments: Sequence[str]) -> None:
     settings = parse(GenerateSettings, __doc__, arguments)
     if settings.data or settings.output or settings.samples > 1:
-        write_results(generate_replies(settings), settings.output, data=settings.data)
+        write_replies(settings)
         return
     chat = settings.chat()
     for piece in Generator(settings).stream(chat):

@@ -6,18 +6,23 @@ from collections.abc import Sequence
 import jax
 
 from launch.command import parse_job, run
+from omni_jax.api.outputs import refuse_input
 from omni_jax.api.plan import PlanSettings, RlPlanSettings, plan_job
-from omni_jax.api.results import write_results
+from omni_jax.api.results import write_lines
 
 
 def main(arguments: Sequence[str]) -> None:
     jax.config.update("jax_platforms", "cpu")  # leave any accelerator here to its jobs
     settings = parse_job(PlanSettings, RlPlanSettings, __doc__, arguments)
+    file = settings.output and (
+        settings.output if settings.output.endswith(".json") else f"{settings.output}/plan.json"
+    )
+    if file:
+        refuse_input(settings, file)  # before minutes of compiling
     result = plan_job(settings)
     print(result)
-    if settings.output:
-        file = settings.output if settings.output.endswith(".json") else f"{settings.output}/plan.json"
-        write_results([dataclasses.asdict(result)], file, data=settings.data)
+    if file:
+        write_lines(settings, file, lambda: [dataclasses.asdict(result)])
 
 
 if __name__ == "__main__":

@@ -3,13 +3,11 @@
 from collections.abc import Sequence
 
 from launch.command import parse, run
-from omni_jax.api.results import write_results
-from omni_jax.api.score import ScoreSettings, score
+from omni_jax.api.score import ScoreSettings, write_scores
 
 
 def main(arguments: Sequence[str]) -> None:
-    settings = parse(ScoreSettings, __doc__, arguments)
-    write_results(score(settings), settings.output, data=settings.data)
+    write_scores(parse(ScoreSettings, __doc__, arguments))
 
 
 if __name__ == "__main__":

@@ -6,11 +6,11 @@ from typing import Any
 _NAMES = {
     "api.check": ("check", "CheckSettings", "count_tokens"),
     "api.export": ("export", "ExportSettings"),
-    "api.generate": ("generate_replies", "GenerateSettings", "Generator"),
+    "api.generate": ("generate_replies", "write_replies", "GenerateSettings", "Generator"),
     "api.plan": ("plan_job", "PlanSettings"),
     "api.policy": ("Policy",),
     "api.rl": ("reinforce", "RlSettings"),
-    "api.score": ("score", "ScoreSettings"),
+    "api.score": ("score", "write_scores", "ScoreSettings"),
     "api.session": ("Hosts",),
     "api.train": ("fine_tune", "TrainSettings"),
     "batch": ("Batch", "Bucket"),

@@ -329,15 +329,17 @@ class OmniConfig:
         if (folder / "hf_quant_config.json").exists():
             raise UserError(f"{folder} is quantised (it has hf_quant_config.json). Use the BF16 release.")
         try:
-            return cls.from_json(raw, _preprocessor_settings(folder))
+            return cls.from_json(raw, preprocessor_settings(folder))
         except KeyError as key:
             raise UserError(
                 f"{folder / 'config.json'} (model_type {raw.get('model_type')!r}) lacks {key}: "
                 "it does not describe a supported Nemotron model."
             ) from None
+        except (TypeError, AttributeError, ValueError) as error:
+            raise UserError(f"{folder / 'config.json'} has a value of the wrong kind: {error}") from None
 
 
-def _preprocessor_settings(folder: Path) -> Json:
+def preprocessor_settings(folder: Path) -> Json:
     """transformers saves a whole processor as one file, and its parts as one each."""
     whole, image, video = (
         read_json(path) if (path := folder / f"{name}_config.json").exists() else {}
@@ -349,6 +351,17 @@ def _preprocessor_settings(folder: Path) -> Json:
 
 def read_json(path: Path) -> Json:
     try:
-        return json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
         raise UserError(f"Cannot read {path}: {error}") from None
+    if not isinstance(content, dict):
+        raise UserError(f"Cannot read {path}: it must hold a JSON object.")
+    return content
+
+
+def flattened(nested: Json, prefix: str = "") -> Json:
+    """With dotted keys in place of the objects inside."""
+    flat: Json = {}
+    for key, value in nested.items():
+        flat |= flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return flat

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -27,3 +28,19 @@ def gather_news(news: Any) -> list[Any]:
         coordinator.key_value_set(f"{folder}{jax.process_index():06}", json.dumps(news))
     coordinator.wait_at_barrier("omni_jax/news", _PATIENCE_MS)
     return [json.loads(text) for _, text in sorted(coordinator.key_value_dir_get(folder))]
+
+
+def on_first_host(work: Callable[[], Any]) -> Any:
+    """Only the first host does `work`. All wait for it, and get its result as JSON holds it, or its error."""
+    if jax.process_count() == 1:
+        return work()
+    news = None
+    if jax.process_index() == 0:
+        try:
+            news = {"result": work()}
+        except (UserError, OSError) as error:
+            news = {"error": str(error)}
+    (news,) = gather_news(news)
+    if "error" in news:
+        raise UserError(news["error"])
+    return news["result"]

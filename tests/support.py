@@ -9,6 +9,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+from etils import epath
 
 from omni_jax.config import OmniConfig
 from omni_jax.demo.media import TASKS
@@ -31,6 +32,22 @@ def read_jsonl(path):
 def write_jsonl(path, rows):
     Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changes))
+
+
+def mock_bucket(folder):
+    """Makes gs://NAME another name for folder/NAME."""
+
+    def local(path):
+        return str(folder / str(path).removeprefix("gs://"))
+
+    def at_local(real, path, *arguments, **options):
+        return real(local(path), *arguments, **options)
+
+    return epath.testing.mock_epath(**dict.fromkeys(("exists", "open", "makedirs", "remove"), at_local))
 
 
 @functools.cache

@@ -15,7 +15,7 @@ from omni_jax.data.survey import Survey, survey
 from omni_jax.errors import require_positive
 from omni_jax.inputs.chat import Chat
 from omni_jax.inputs.processor import Processor
-from omni_jax.weights.source import absolute_path
+from omni_jax.paths import absolute_path
 
 log = logging.getLogger(__name__)
 
@@ -38,9 +38,8 @@ class RlCheckSettings(_CheckFlags, RlSettings):
     """For a job with a reward, whose rows are prompts."""
 
 
-def _processor(settings: SourceSettings, thinking: bool | None = None) -> Processor:
-    source = settings.source(weights=False)
-    return Processor(source.folder, source.config, thinking=thinking)
+def _processor(settings: SourceSettings, for_prompts: bool) -> Processor:
+    return settings.processor(settings.source(weights=False), for_prompts=for_prompts)
 
 
 def check(settings: CheckSettings | RlCheckSettings) -> Survey:
@@ -48,7 +47,7 @@ def check(settings: CheckSettings | RlCheckSettings) -> Survey:
     require_positive(settings, "examples")
     settings = replace(settings, skip_bad_rows=True)
     for_prompts = isinstance(settings, RlSettings)
-    processor = _processor(settings, settings.thinking if isinstance(settings, RlSettings) else None)
+    processor = _processor(settings, for_prompts)
     dataset = settings.dataset(processor)
     found = survey(settings.planner(dataset, settings.seed), processor, generation_prompt=for_prompts)
     if settings.eval_data:
@@ -73,7 +72,8 @@ def count_tokens(model: str | Path | SourceSettings, row: Json, *, seq_len: int 
 
     A row that ends with a reply counts as `score` sees it, and any other as `generate` does.
     """
-    processor = _kept_processor(model if isinstance(model, SourceSettings) else SourceSettings(model=str(model)))
+    settings = model if isinstance(model, SourceSettings) else SourceSettings(model=str(model))
     chat = Chat.from_json(row, Path.cwd())
+    processor = _kept_processor(settings, not chat.is_answered)
     limits = InputSettings(seq_len=seq_len).limits(processor.config, for_prompts=not chat.is_answered)
     return len(processor.prepare(chat, limits, generation_prompt=not chat.is_answered))

@@ -2,30 +2,40 @@
 
 import dataclasses
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from statistics import mean
 from typing import Any
 
 from omni_jax.api.generate import GenerateSettings, generate_replies
 from omni_jax.api.rl import RlSettings, reinforce
-from omni_jax.api.session import ModelSettings
+from omni_jax.api.session import ModelSettings, start_jax
 from omni_jax.api.train import TrainSettings, fine_tune
 from omni_jax.demo.media import TASKS
 from omni_jax.demo.model import write_model
 from omni_jax.demo.questions import with_shuffled_media, write_questions, write_rows
 from omni_jax.errors import UserError
+from omni_jax.paths import absolute_path, in_bucket
+from omni_jax.train.checkpoints import claim_run
 
 log = logging.getLogger(__name__)
 
 _SHOWN = 4
 
 
-def _located[S: TrainSettings](settings: S, name: str) -> tuple[S, Path]:
-    """With an output folder, by default one for each seed; and the folder in it for the demo's own files."""
+@contextmanager
+def _located[S: TrainSettings](settings: S, name: str) -> Iterator[tuple[S, Path]]:
+    """With an output folder, by default one for each seed; and the folder in it for the demo's own files.
+
+    That folder is claimed, since a second demo would write the first one's data again while it trains.
+    """
     output = settings.output or f"runs/{name}{f'_seed_{settings.seed}' if settings.seed else ''}"
-    if "://" in str(output) or settings.hosts.detect or settings.hosts.count > 1:
+    if in_bucket(output) or settings.hosts.detect or settings.hosts.count > 1:
         raise UserError("The demo runs on one host, in a local --output folder.")
-    return dataclasses.replace(settings, output=output), Path(output).expanduser() / "demo"
+    start_jax(settings)
+    with claim_run(absolute_path(output) / "demo"):
+        yield dataclasses.replace(settings, output=output), Path(output).expanduser() / "demo"
 
 
 def _on_the_same_devices(settings: ModelSettings, model: str | None) -> dict[str, Any]:
@@ -39,7 +49,11 @@ def _replies(settings: ModelSettings, model: str | None, prompts: str) -> list[s
 
 def train_demo(settings: TrainSettings) -> dict[str, tuple[float, float]]:
     """Teach a small model to see and hear. Returns each modality's held-out accuracy: as is, and shuffled."""
-    settings, folder = _located(settings, "demo")
+    with _located(settings, "demo") as located:
+        return _train_demo(*located)
+
+
+def _train_demo(settings: TrainSettings, folder: Path) -> dict[str, tuple[float, float]]:
     log.info("Writing pictures, videos, sounds and an untrained model to %s.", folder)
     lessons = write_questions(folder, "train", TASKS, each=400, seed=0)
     held_out = write_questions(folder, "test", TASKS, each=64, seed=1)
@@ -71,7 +85,11 @@ def train_demo(settings: TrainSettings) -> dict[str, tuple[float, float]]:
 
 def rl_demo(settings: RlSettings) -> tuple[float, float]:
     """Teach a guessing model to name colours, by reward alone. Returns its held-out reward before and after."""
-    settings, folder = _located(settings, "demo_rl_control" if settings.grpo.shuffle_rewards else "demo_rl")
+    with _located(settings, "demo_rl_control" if settings.grpo.shuffle_rewards else "demo_rl") as located:
+        return _rl_demo(*located)
+
+
+def _rl_demo(settings: RlSettings, folder: Path) -> tuple[float, float]:
     lessons = write_questions(folder, "train", ["image"], each=512, seed=0)
     held_out = write_questions(folder, "test", ["image"], each=64, seed=1)
 

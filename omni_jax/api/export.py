@@ -7,8 +7,11 @@ from pathlib import Path
 from typing import Literal
 
 from omni_jax.api.session import required
+from omni_jax.config import FrameRule
 from omni_jax.errors import UserError, require_positive
 from omni_jax.model.omni import Omni
+from omni_jax.paths import in_bucket
+from omni_jax.weights.conventions import Conventions
 from omni_jax.weights.export import write_checkpoint, write_peft
 from omni_jax.weights.load import check_tensors
 from omni_jax.weights.merge import Rounding
@@ -27,6 +30,8 @@ class ExportSettings:
     """A new local folder."""
     format: Literal["hf", "peft"] = "hf"
     """hf is a whole checkpoint with adapters merged. peft is the adapters alone."""
+    adapter_layout: Literal["vllm", "transformers"] | None = None
+    """Which program a peft export is for, as the two store experts differently. By default vLLM, if it can serve it."""
     dtype: Literal["float32", "bfloat16"] | None = None
     """By default each tensor keeps the dtype of its source, which for adapters is float32."""
     shard_gigabytes: float = 5.5
@@ -34,10 +39,12 @@ class ExportSettings:
 
     def __post_init__(self) -> None:
         require_positive(self, "shard_gigabytes")
+        if self.adapter_layout and self.format != "peft":
+            raise UserError("--adapter_layout needs --format peft.")
 
 
 def _new_folder(output: str) -> Path:
-    if "://" in output:
+    if in_bucket(output):
         raise UserError(f"--output {output} is not a local path. Export to a local folder, then copy it.")
     folder = Path(output).expanduser().resolve()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
@@ -58,6 +65,19 @@ def _report(rounding: Rounding) -> None:
         log.warning("Rounding loses much of what was learned. --dtype float32 keeps it, as does an unmerged adapter.")
 
 
+def _advise(conventions: Conventions) -> None:
+    """This project's commands read these from the export. Other engines must be told."""
+    if conventions.thinking is False:
+        log.info(
+            "It was trained without reasoning. Ask other engines with enable_thinking false in chat_template_kwargs."
+        )
+    frames = conventions.frames
+    if frames.spacing == "nearest":
+        log.info("It was trained with --video_spacing nearest. vLLM takes other frames from a video.")
+    elif frames != FrameRule():
+        log.info("It was trained on %g video frames a second, and at most %d. Serve it so.", frames.fps, frames.most)
+
+
 def export(settings: ExportSettings) -> Rounding:
     """The folder appears only once it is whole. Returns what rounding the trained tensors lost."""
     folder = _new_folder(required(settings.output, "output"))
@@ -70,8 +90,9 @@ def export(settings: ExportSettings) -> Rounding:
         if settings.format == "hf":
             rounding = write_checkpoint(source, draft, settings.dtype, int(settings.shard_gigabytes * 1e9))
         else:
-            rounding = write_peft(source, draft, settings.dtype or "float32")
+            rounding = write_peft(source, draft, settings.dtype or "float32", settings.adapter_layout)
         draft.rename(folder)  # it fails if anything has appeared there since
     _report(rounding)
+    _advise(source.conventions)
     log.info("Wrote %s.", folder)
     return rounding

@@ -1,14 +1,19 @@
 """Generation: a file of prompts, or one prompt as a stream."""
 
 import dataclasses
+import itertools
 import zlib
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from omni_jax.api.datasets import InputSettings, read_dataset
-from omni_jax.api.session import ModelSettings, Session, open_session
+from omni_jax.api.results import RowJob, RowResult, skip_or_refuse, write_lines, write_rows
+from omni_jax.api.session import ModelSettings, Session, SourceSettings, open_session, start_jax
 from omni_jax.config import Json, read_json
+from omni_jax.data.dataset import Dataset
+from omni_jax.data.survey import decodable
 from omni_jax.errors import UserError, require_positive
 from omni_jax.generate.completion import Completion, Request
 from omni_jax.generate.engine import PREFILL_CHUNK, Engine
@@ -19,11 +24,12 @@ from omni_jax.inputs.example import Example
 from omni_jax.inputs.source import MEDIA_KINDS
 from omni_jax.model.omni import Omni
 from omni_jax.ops.workload import Workload
+from omni_jax.weights.conventions import Conventions
 from omni_jax.weights.source import Source
 
 
 @dataclass(frozen=True, kw_only=True)
-class SamplingSettings:
+class SamplingSettings(SourceSettings):
     max_new_tokens: int | None = None
     """This and the next four default to the checkpoint's generation_config.json."""
     temperature: float | None = None
@@ -37,10 +43,14 @@ class SamplingSettings:
     stop_token_ids: tuple[int, ...] = ()
     """Tokens that end a reply, besides the checkpoint's own."""
     thinking: bool | None = None
-    """Whether the model reasons before it answers. By default the chat template decides. A row's own
-    chat_template_kwargs come first."""
+    """Whether the model reasons before it answers. By default as it was trained here, or else as the chat template
+    decides. A row's own chat_template_kwargs come first."""
     prefill_chunk: int = PREFILL_CHUNK
     """The most prompt tokens in one pass. Memory follows this, not the prompt."""
+
+    def conventions(self, kept: Conventions) -> Conventions:
+        thinking = kept.thinking if self.thinking is None else self.thinking
+        return dataclasses.replace(super().conventions(kept), thinking=thinking)
 
     def sampling(self, session: Session, seed: int) -> Sampling:
         require_positive(self, "prefill_chunk")
@@ -107,7 +117,7 @@ class Generator:
 
     def __init__(self, settings: GenerateSettings) -> None:
         self.settings = settings
-        with open_session(settings, thinking=settings.thinking) as self.session:
+        with open_session(settings, for_prompts=True) as self.session:
             self.sampling = settings.sampling(self.session, settings.seed)
         self._engine: Engine | None = None
         self._model: Omni | None = None
@@ -158,13 +168,58 @@ def as_json(completion: Completion) -> Json:
     }
 
 
-def generate_replies(settings: GenerateSettings) -> Iterator[Json]:
-    """Reply to every prompt, in input order: id, text, token_ids, logprobs, prompt_length and finish_reason."""
-    if not settings.data:
-        chat = settings.chat()
-        return Generator(settings).complete([chat])
+def _job(settings: GenerateSettings) -> RowJob:
     generator = Generator(settings)
     dataset = read_dataset(settings, generator.session.processor, need_targets=False, generation_prompt=True)
-    engine = generator.engine(len(dataset) * settings.samples, int(dataset.footprints[:, 0].max()))
-    requests = (generator.request(dataset[index], dataset.chat(index).seed) for index in range(len(dataset)))
-    return map(as_json, engine.complete(requests))
+
+    def results(done: Collection[int]) -> Iterator[RowResult]:
+        engine = generator.engine(len(dataset) * settings.samples, int(dataset.footprints[:, 0].max()))
+        asked: list[int] = []  # the row of each request
+        skipped: list[RowResult] = []
+
+        def requests() -> Iterator[Request]:
+            for index in itertools.filterfalse(done.__contains__, range(len(dataset))):
+                # A prompt that fails in the engine would end the replies beside it, so its media are tried first.
+                if settings.skip_bad_rows and (problem := _decoding_problem(dataset, index)):
+                    skip_or_refuse(settings, problem)
+                    skipped.append((index, []))
+                else:
+                    asked.append(index)
+                    yield generator.request(dataset[index], dataset.chat(index).seed)
+
+        finished = defaultdict[int, list[Completion]](list)
+        for completion in engine.stream(requests()):
+            while skipped:
+                yield skipped.pop()
+            if completion.finish_reason:
+                finished[completion.number].append(completion)
+                if len(finished[completion.number]) == settings.samples:
+                    samples = sorted(finished.pop(completion.number), key=lambda reply: reply.sample)
+                    yield asked[completion.number], [as_json(reply) for reply in samples]
+        yield from skipped
+
+    return RowJob(generator.session, dataset, results, {"sampling": dataclasses.asdict(generator.sampling)})
+
+
+def _decoding_problem(dataset: Dataset, index: int) -> str | None:
+    problems: list[str] = []
+    if dataset.footprints[index, 1:3].any():
+        list(decodable(dataset, [index], problems))
+    return next(iter(problems), None)
+
+
+def generate_replies(settings: GenerateSettings) -> Iterator[Json]:
+    """Reply to every prompt, in input order: id, text, token_ids, logprobs, prompt_length and finish_reason."""
+    if settings.data:
+        return _job(settings).in_order()
+    chat = settings.chat()
+    return Generator(settings).complete([chat])
+
+
+def write_replies(settings: GenerateSettings) -> None:
+    """To `settings.output`. The same call again goes on from the rows that an interrupted one finished."""
+    if settings.data:
+        write_rows(settings, settings.output, lambda: _job(settings))
+    else:
+        start_jax(settings)
+        write_lines(settings, settings.output, lambda: generate_replies(settings))

@@ -17,7 +17,6 @@ from omni_jax.batch import Batch, Bucket
 from omni_jax.data.buckets import largest_bucket
 from omni_jax.data.collate import placed_batch_shapes
 from omni_jax.hardware import GIB, Hardware, absent_mesh
-from omni_jax.inputs.processor import Processor
 from omni_jax.ops.kernels import Kernels
 from omni_jax.plan.collectives import collectives
 from omni_jax.plan.memory import WORKING, advice, estimated_working_bytes, resident_bytes, sampler_bytes
@@ -110,7 +109,8 @@ def lower_step(settings: PlanSettings | RlPlanSettings) -> LoweredStep:
     source = settings.source(weights=False)
     config = source.config
     if settings.data:
-        buckets = settings.planner(settings.dataset(Processor(source.folder, config)), settings.seed).buckets
+        processor = settings.processor(source, for_prompts=isinstance(settings, RlSettings))
+        buckets = settings.planner(settings.dataset(processor), settings.seed).buckets
     else:
         buckets = (largest_bucket(config, settings.limits(config)),)
     value_names: tuple[str, ...] = ()

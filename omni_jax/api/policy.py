@@ -16,14 +16,16 @@ from omni_jax.inputs.chat import Chat
 from omni_jax.inputs.example import Example
 from omni_jax.model.state import weights_of
 from omni_jax.ops.workload import Workload
+from omni_jax.paths import absolute_path
 from omni_jax.rl.admission import admit
 from omni_jax.rl.trajectories import Trajectory, make_batch
 from omni_jax.sharding import batch_shardings
-from omni_jax.train.checkpoints import Checkpoints, Progress, run_to_resume
+from omni_jax.train.checkpoints import Checkpoints, claim_run
+from omni_jax.train.resume import Progress, run_to_resume
 from omni_jax.train.step import Loss, cross_entropy, score_step
 from omni_jax.train.trainer import Trainer
 from omni_jax.weights.run import latest_step
-from omni_jax.weights.source import Source, absolute_path
+from omni_jax.weights.source import Source
 
 
 class _PolicySettings(TrainSettings):
@@ -45,13 +47,14 @@ class Policy:
             settings.step(), loss=loss, temperature=temperature, router_bias_rate=0.0, mtp_loss_weight=0.0
         )
         shared = {field.name: getattr(settings, field.name) for field in dataclasses.fields(TrainSettings)}
-        with open_session(_PolicySettings(**shared), settings.recompute) as self.session:
+        with open_session(_PolicySettings(**shared), settings.recompute, for_prompts=True) as self.session:
             source = self.session.source
             model = source.build(self.session.execution, settings.adapters(source))
             trainer = Trainer.abstract(source, model, self.session.mesh, step, settings.freeze)
             self._record = settings.record(source, trainer, {})
             resume = run_to_resume(absolute_path(settings.output), self._record) if settings.output else None
-            self.steps = Progress.of(resume).step
+            self.steps = self._saved_step = Progress.of(resume).step
+            self._newest_step = latest_step(resume.folder) if resume else None  # a damaged one may follow the saved
             self.trainer = trainer.loaded(source, settings.seed, resume)
 
     def prepare(self, chat: Chat, *, generation_prompt: bool = True) -> Example:
@@ -109,13 +112,14 @@ class Policy:
     def save(self) -> None:
         """As a run's folder, which every command takes as its model."""
         folder = absolute_path(required(self.settings.output, "output"))
-        if latest_step(folder) == self.steps:
-            return
-        with (
-            self.session.active(),
-            Checkpoints(folder, self._record, self.trainer, self.settings.keep_checkpoints) as saver,
-        ):
-            saver.save(Progress(self.steps))
+        with claim_run(folder), self.session.active():
+            if latest_step(folder) != self._newest_step:
+                raise UserError(f"Another job has saved in {folder} since this Policy read it. Choose another output.")
+            if self._newest_step is not None and self.steps == self._saved_step:
+                return
+            with Checkpoints(folder, self._record, self.trainer, self._saved_step) as saver:
+                saver.save(Progress(self.steps))
+        self._saved_step = self._newest_step = self.steps
 
     def _admit(self, batch: Batch) -> Batch:
         return admit(batch, self.session.config, self.session.mesh)

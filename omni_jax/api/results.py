@@ -1,37 +1,151 @@
-"""Writing a command's results as JSONL."""
+"""Writing a command's results as JSONL. An output is replaced only once it is whole."""
 
 import json
+import logging
 import sys
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import jax
 from etils import epath
+from tqdm.auto import tqdm
+from tqdm.contrib.logging import logging_redirect_tqdm
 
+from omni_jax.api.datasets import InputSettings
+from omni_jax.api.draft import Draft
+from omni_jax.api.outputs import refuse_input
+from omni_jax.api.session import ModelSettings, Session, start_jax
+from omni_jax.claims import claim
 from omni_jax.config import Json
+from omni_jax.data.dataset import Dataset
 from omni_jax.errors import UserError
-from omni_jax.weights.source import absolute_path
+from omni_jax.hosts import on_first_host
+from omni_jax.paths import absolute_path, in_bucket
+
+log = logging.getLogger(__name__)
+
+type RowResult = tuple[int, list[Json]]  # a row's index and its lines; a skipped row has none
+
+# These change no result, rounding aside. The model and the dtype are told by what they resolve to.
+_FREE_TO_CHANGE = (
+    *("--model", "--output", "--dtype", "--mesh.", "--hosts.", "--kernels.", "--compile"),
+    *("--batch_size", "--packing", "--max_buckets", "--prefill_chunk", "--skip_bad_rows"),
+)
 
 
-def write_results(rows: Iterable[Json], output: str | None, *, data: str | None) -> None:
-    """To `output`, which is replaced only once every row is there, or else to standard output."""
-    lines = (json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+@dataclass(frozen=True)
+class RowJob:
+    """Work that gives lines for each row of a dataset."""
+
+    session: Session
+    dataset: Dataset
+    results: Callable[[Collection[int]], Iterator[RowResult]]  # of all rows but those given, in any order
+    facts: Json = field(default_factory=dict)  # what else decides them
+
+    def in_order(self) -> Iterator[Json]:
+        waiting, following = {}, 0
+        for index, lines in self.results(()):
+            waiting[index] = lines
+            while following in waiting:
+                yield from waiting.pop(following)
+                following += 1
+
+    def identity(self, settings: ModelSettings) -> Json:
+        source = self.session.source
+        return {
+            "flags": {flag: value for flag, value in settings.flags().items() if not flag.startswith(_FREE_TO_CHANGE)},
+            "dtype": self.session.execution.dtype,
+            "weights": [source.fingerprint, source.run and source.run.fingerprint(), source.lora.scale],
+            "model": [asdict(source.base_files), asdict(source.conventions)],
+            "data": [self.dataset.fingerprint, self.dataset.contents],
+            **self.facts,
+        }
+
+
+def skip_or_refuse(settings: InputSettings, problem: str) -> None:
+    """For a row that proves bad only when its media are decoded."""
+    if not settings.skip_bad_rows:
+        raise UserError(f"{problem}\nFix it, or leave it out with --skip_bad_rows true.")
+    log.warning("Skipped %s", problem)
+
+
+def _as_text(row: Json) -> str:
+    return json.dumps(row, ensure_ascii=False) + "\n"
+
+
+def _is_stream(output: str) -> bool:
+    """A pipe or a device, which cannot be replaced."""
+    path = Path(output).expanduser()
+    is_descriptor = str(output).startswith(("/dev/std", "/dev/fd/"))  # the shell may have led it to a file
+    return is_descriptor or (not in_bucket(output) and path.exists() and not (path.is_file() or path.is_dir()))
+
+
+def _stream(rows: Iterable[Json], output: str | None) -> None:
     if jax.process_index() > 0:  # it must still take its part in the work
-        for _ in lines:
-            pass
+        deque(rows, maxlen=0)
     elif output is None:
-        sys.stdout.writelines(lines)
+        sys.stdout.writelines(map(_as_text, rows))
     else:
-        target = epath.Path(output) if str(output).startswith("/dev/") else absolute_path(output)
-        if target.is_dir() or (data and target == absolute_path(data)):
-            raise UserError(
-                f"--output {output} is {'a folder' if target.is_dir() else 'the data file'}. Name a new file."
-            )
-        target.parent.mkdir(parents=True, exist_ok=True)
-        if "://" not in str(output) and target.exists() and not Path(target).is_file():  # a pipe or a device
-            with target.open("w") as file:
-                return file.writelines(lines)
-        draft = target.with_name(f"{target.name}.partial")
-        with draft.open("w") as file:
-            file.writelines(lines)
-        draft.replace(target)
+        with Path(output).expanduser().open("w", encoding="utf-8") as file:
+            file.writelines(map(_as_text, rows))
+
+
+@contextmanager
+def _claimed(settings: ModelSettings, output: str) -> Iterator[epath.Path]:
+    refuse_input(settings, output)
+    target = absolute_path(output)
+    with claim(target, target.with_name(f".{target.name}.claim")):
+        yield target
+
+
+def _replace(target: epath.Path, pieces: Iterable[bytes]) -> None:
+    whole = target.with_name(f".{target.name}.tmp")
+    try:
+        with whole.open("wb") as file:
+            file.writelines(pieces)
+        whole.replace(target)
+    finally:
+        whole.unlink(missing_ok=True)
+
+
+def write_lines(settings: ModelSettings, output: str | None, make_rows: Callable[[], Iterable[Json]]) -> None:
+    """A few lines, to `output` or else to standard output."""
+    if output is None or _is_stream(output):
+        return _stream(make_rows(), output)
+    with _claimed(settings, output) as target:
+        pieces = [_as_text(row).encode() for row in make_rows()]
+        on_first_host(lambda: _replace(target, pieces))
+
+
+def write_rows(settings: ModelSettings, output: str | None, make_job: Callable[[], RowJob]) -> None:
+    """To `output`, going on from the rows that the same job finished earlier; or else to standard output."""
+    start_jax(settings)
+    if output is None or _is_stream(output):
+        return _stream(make_job().in_order(), output)
+    with _claimed(settings, output) as target, ExitStack() as exits:
+        job = make_job()
+        if not in_bucket(target) and target.exists() and job.dataset.reads(Path(target)):
+            raise UserError(f"--output {output} is a file that the data names. Name a new file.")
+        draft = exits.enter_context(Draft(target, job.identity(settings))) if jax.process_index() == 0 else None
+        end, gaps = on_first_host(lambda: _as_end_and_gaps(draft.rows if draft else ()))
+        done = set(range(end)) - set(gaps)
+        if done:
+            log.info("Going on from the %d rows of %d that are finished.", len(done), len(job.dataset))
+        results = job.results(done)
+        if draft is None:
+            deque(results, maxlen=0)
+            return
+        bar = tqdm(results, initial=len(done), total=len(job.dataset), unit="row", mininterval=1)
+        with logging_redirect_tqdm(), bar:
+            for index, lines in bar:
+                draft.add(index, "".join(map(_as_text, lines)).encode(errors="backslashreplace"))
+        _replace(target, draft.in_order())
+
+
+def _as_end_and_gaps(indices: Collection[int]) -> tuple[int, list[int]]:
+    """Rows finish nearly in order, so this is a short message for the other hosts."""
+    end = max(indices, default=-1) + 1
+    return end, [index for index in range(end) if index not in indices]

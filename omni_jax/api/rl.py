@@ -8,8 +8,8 @@ from typing import Any
 
 from omni_jax.api.datasets import read_dataset
 from omni_jax.api.generate import SamplingSettings
-from omni_jax.api.session import open_session, required
-from omni_jax.api.train import TrainSettings, run_training
+from omni_jax.api.session import required
+from omni_jax.api.train import TrainSettings, open_run, run_training
 from omni_jax.data.dataset import Dataset
 from omni_jax.data.loader import Loader
 from omni_jax.data.plans import Planner
@@ -21,8 +21,8 @@ from omni_jax.rl.grpo import Grpo
 from omni_jax.rl.rewards import load_reward
 from omni_jax.rl.rollouts import Rollouts
 from omni_jax.sharding import filled_rows
-from omni_jax.train.checkpoints import Progress
 from omni_jax.train.loop import Figures, Work
+from omni_jax.train.resume import Progress
 from omni_jax.train.step import Step
 from omni_jax.train.trainer import Trainer
 from omni_jax.weights.source import Source
@@ -81,9 +81,8 @@ class RlSettings(SamplingSettings, TrainSettings):
 
 def reinforce(settings: RlSettings) -> list[Figures]:
     """Raise a reward with GRPO. Returns the lines of metrics.jsonl."""
-    required(settings.output, "output")
     reward = load_reward(required(settings.reward, "reward"))
-    with open_session(settings, settings.recompute, thinking=settings.thinking) as session:
+    with open_run(settings, for_prompts=True) as session:
         planner = settings.planner(settings.dataset(session.processor), settings.seed)
         held_out = settings.dataset(session.processor, settings.eval_data) if settings.eval_data else None
         sampling = dataclasses.replace(

@@ -11,10 +11,11 @@ from functools import partial
 from typing import Any
 
 import jax
+import numpy as np
 from etils import epath
 
 from omni_jax.api.datasets import DataSettings, read_dataset
-from omni_jax.api.session import ModelSettings, Session, open_session, required
+from omni_jax.api.session import ModelSettings, Session, open_session, required, start_jax
 from omni_jax.batch import Bucket
 from omni_jax.data.collate import placed_batch_shapes
 from omni_jax.data.dataset import Dataset
@@ -24,18 +25,20 @@ from omni_jax.errors import UserError, require_positive
 from omni_jax.inputs.processor import Processor
 from omni_jax.model.layers import Recompute
 from omni_jax.ops.workload import Workload
+from omni_jax.paths import absolute_path
 from omni_jax.sharding import filled_rows
-from omni_jax.train.checkpoints import Checkpoints, Progress, run_to_resume
+from omni_jax.train.checkpoints import Checkpoints, claim_run
 from omni_jax.train.compiler import Compiler
 from omni_jax.train.loop import Cadence, Figures, Work, fit
 from omni_jax.train.metrics import Reporter, read_metrics
 from omni_jax.train.optimizer import Optimizer
+from omni_jax.train.resume import Progress, run_to_resume
 from omni_jax.train.scoring import evaluate
 from omni_jax.train.step import Part, Step, score_step
 from omni_jax.train.trainer import Trainer
 from omni_jax.weights.lora import Lora
-from omni_jax.weights.run import RunRecord
-from omni_jax.weights.source import Source, absolute_path
+from omni_jax.weights.run import RunRecord, saved_steps
+from omni_jax.weights.source import Source
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +53,10 @@ _DATA_ORDER = (
     "video_pruning",
     "video_sound",
 )
+# A resume says which flags differ from the last start's, but for these: they are places, or the run keeps them.
+_UNREMARKED = ("--model", "--data", "--output", "--hosts.", "--video_", "--chat_template", "--thinking", "--keep_")
+_USUAL_CHECKPOINTS = 2
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,7 +87,8 @@ class TrainSettings(DataSettings, ModelSettings):
     eval_every: int = 100
     """Steps between evaluations. The last step has one too."""
     checkpoint_every: int = 100
-    keep_checkpoints: int = 2
+    keep_checkpoints: int | None = None
+    """How many of the newest stay. By default 2, or as many as the run kept so far."""
     seed: int = 0
     """Of the data's order and new adapters."""
     profile: bool = False
@@ -92,8 +100,8 @@ class TrainSettings(DataSettings, ModelSettings):
         if self.batch_size % self.accumulation:
             raise UserError(f"--accumulation {self.accumulation} does not divide --batch_size {self.batch_size}.")
         for name in ("learning_rate", "router_bias_rate", "auxiliary_loss_weight", "mtp_loss_weight", "seed"):
-            if not 0 <= (getattr(self, name) or 0) < math.inf:
-                raise UserError(f"--{name} is {getattr(self, name)}; it must be 0 or more.")
+            if not 0 <= (getattr(self, name) or 0) < _LARGEST_FLOAT32:
+                raise UserError(f"--{name} is {getattr(self, name)}; it must be 0 or more, and finite.")
 
     def default_compile_cache(self) -> str:
         """Only the first host writes it, so with several it goes where all can read."""
@@ -135,7 +143,17 @@ class TrainSettings(DataSettings, ModelSettings):
             trained=tuple(sorted(trainer.changing)),
             inherited=tuple(sorted(set(earlier.paths if earlier else ()) - set(trainer.changing))),
             identity={"weights to start from": earlier and f"{earlier.folder.name}, step {earlier.step}"} | identity,
+            conventions=source.conventions,
+            base_files=source.base_files,
+            keep_checkpoints=self.keep_checkpoints or self._checkpoints_kept_so_far(),
+            flags={flag: value for flag, value in self.flags().items() if not flag.startswith(_UNREMARKED)},
         )
+
+    def _checkpoints_kept_so_far(self) -> int:
+        folder, resumed = self.run_folder(), self.resumed_record()
+        if not (folder and resumed):
+            return _USUAL_CHECKPOINTS
+        return resumed.keep_checkpoints or max(_USUAL_CHECKPOINTS, len(saved_steps(folder)))
 
     def frozen_parts(self, buckets: Collection[Bucket]) -> set[Part]:
         """Weight decay alone would erode a tower that the data never reaches."""
@@ -151,6 +169,21 @@ def _steps_in_one_pass(planner: Planner) -> int:
     return 1 + sum(1 for _ in itertools.takewhile(lambda plan: plan.next_position.epoch == 0, planner.plans()))
 
 
+def _thinking_as(dataset: Dataset, session: Session) -> Session:
+    """A model that learns to answer without reasoning should later be asked that way."""
+    conventions = dataclasses.replace(session.source.conventions, thinking=dataset.thinks)
+    return dataclasses.replace(session, source=dataclasses.replace(session.source, conventions=conventions))
+
+
+@contextmanager
+def open_run(settings: TrainSettings, *, for_prompts: bool = False) -> Iterator[Session]:
+    """A session that holds the claim to `settings.output`."""
+    folder = absolute_path(required(settings.output, "output"))
+    start_jax(settings)
+    with claim_run(folder), open_session(settings, settings.recompute, for_prompts=for_prompts) as session:
+        yield session
+
+
 def run_training(
     settings: TrainSettings,
     session: Session,
@@ -163,6 +196,7 @@ def run_training(
 ) -> list[Figures]:
     """Start or resume the run in `settings.output`. `identity` adds to what a resume must leave unchanged.
 
+    `session` comes from `open_run`.
     `compile_ahead` is called before any weight is read, with the data's position and the number of steps left.
     """
     source, folder = session.source, absolute_path(required(settings.output, "output"))
@@ -173,7 +207,8 @@ def run_training(
     trainer = Trainer.abstract(source, model, session.mesh, step, settings.frozen_parts(planner.buckets))
     facts = {"data": planner.dataset.fingerprint} | {f"--{name}": getattr(settings, name) for name in _DATA_ORDER}
     record = settings.record(source, trainer, facts | (identity or {}))
-    resume = run_to_resume(folder, record)
+    record = dataclasses.replace(record, data_contents=planner.dataset.contents)
+    resume = run_to_resume(folder, record, planner.dataset)
     progress, steps = Progress.of(resume), settings.steps or _steps_in_one_pass(planner)
     if progress.step >= steps:
         log.info("%s has already reached step %d.", folder, progress.step)
@@ -190,7 +225,7 @@ def run_training(
         if compile_ahead:
             compile_ahead(compiler, trainer, progress.position, steps - progress.step)
         trainer = trainer.loaded(source, settings.seed, resume)
-        learning_rates = settings.optimizer.learning_rates(peak, steps).tolist()
+        learning_rates = settings.optimizer.learning_rates(peak, steps, progress.step, progress.learning_rate).tolist()
         cadence = Cadence(
             settings.checkpoint_every,
             settings.eval_every,
@@ -199,7 +234,7 @@ def run_training(
         )
         with (
             feed(trainer, progress) as work,
-            Checkpoints(folder, record, trainer, settings.keep_checkpoints) as checkpoints,
+            Checkpoints(folder, record, trainer, progress.step) as checkpoints,
             Reporter(folder, progress.step + 1, steps) as reporter,
         ):
             compiler.clear_devices()
@@ -209,9 +244,9 @@ def run_training(
 
 def fine_tune(settings: TrainSettings) -> list[Figures]:
     """Fine-tune a model on chats. Returns the lines of metrics.jsonl."""
-    required(settings.output, "output")
-    with open_session(settings, settings.recompute) as session:
+    with open_run(settings) as session:
         planner = settings.planner(settings.dataset(session.processor), settings.seed)
+        session = _thinking_as(planner.dataset, session)
         one_part = dataclasses.replace(
             settings, batch_size=settings.batch_size // settings.accumulation, accumulation=1
         )

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 _RECORD = "run.json"
-_IN_A_RUN = (_RECORD, "metrics.jsonl", "checkpoints", "inherited", "tensorboard")
+_IN_A_RUN = (_RECORD, "metrics.jsonl", "checkpoints", "inherited", "damaged", "tensorboard")
 _HEAD_BYTES = 2**24  # a line of `score` has three numbers for each token
 # Of `generate` and `score`, of a run's metrics, and of `plan`.
 _RESULT_KEYS = ({"id", "token_ids", "logprobs"}, {"step", "loss", "grad_norm"}, {"peak_bytes_per_device"})

@@ -6,6 +6,7 @@ from typing import Literal
 import numpy as np
 from tokenizers.decoders import DecodeStream
 
+from omni_jax.errors import UserError
 from omni_jax.generate.sampling import NO_TOKEN, Sampling
 from omni_jax.inputs.example import Example
 from omni_jax.inputs.tokenizer import Tokenizer
@@ -16,6 +17,10 @@ class Request:
     prompt: Example
     sampling: Sampling
     samples: int = 1  # they share one prefill
+
+    def __post_init__(self) -> None:
+        if self.samples < 1:
+            raise UserError(f"A request has samples={self.samples}; it must ask for at least 1.")
 
 
 class Completion:

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Bool
 
+from omni_jax.errors import UserError
 from omni_jax.generate import programs
 from omni_jax.generate.cache import Cache, copy_into, keep_slots
 from omni_jax.generate.completion import Completion, Request
@@ -43,6 +44,10 @@ class Engine:
     def __init__(
         self, model: Omni, tokenizer: Tokenizer, *, slots: int, context: int, prefill_chunk: int = PREFILL_CHUNK
     ) -> None:
+        if min(slots, prefill_chunk) < 1:
+            raise UserError(
+                f"An engine needs at least one slot and one token a chunk, not {slots} and {prefill_chunk}."
+            )
         self.weights: Weights = weights_of(model)  # a trainer may put its live arrays here
         self.slots, self.context = slots, context
         self._tokenizer, self._mesh, self._execution = tokenizer, jax.sharding.get_mesh(), model.execution

@@ -28,13 +28,15 @@ _ANY_TAG = live_pattern(MEDIA_TAGS.values())
 
 
 class Processor:
-    def __init__(self, folder: Path, config: OmniConfig, *, thinking: bool | None = None) -> None:
-        """`thinking` is the template's enable_thinking, for chats that do not set it."""
+    def __init__(
+        self, folder: Path, config: OmniConfig, *, thinking: bool | None = None, template: str | None = None
+    ) -> None:
+        """`thinking` is the template's enable_thinking, for chats that set none. `template` replaces the folder's."""
         self.config = config
         self._defaults = {} if thinking is None else {"enable_thinking": thinking}
         self._tokenizer_file = folder / "tokenizer.json"
         self.tokenizer = Tokenizer(self._tokenizer_file)
-        self.template = ChatTemplate(folder, self.tokenizer)
+        self.template = ChatTemplate(folder, self.tokenizer, template)
         for token in (_PICTURE if config.vision else ()) + (_SOUND if config.audio else ()):
             if token not in self.tokenizer.controls:
                 raise UserError(f"{self._tokenizer_file} lacks the token {token}, which this model's media need.")

@@ -18,19 +18,35 @@ from omni_jax.inputs.reasoning import END_THINK, THINK, split_reasoning
 from omni_jax.inputs.source import MEDIA_TAGS
 from omni_jax.inputs.tokenizer import Tokenizer, live_pattern
 
+TEMPLATE_FILE = "chat_template.jinja"
 _ASSISTANT_TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>")
 MAX_CHARACTERS = 2**23  # 32 for each token of the released context. Tokenising takes about 60 bytes for each.
 _KEEP_REASONING = {"truncate_history_thinking": False}
 _THINKING_OPTIONS = ("enable_thinking", *_KEEP_REASONING)  # a template that lacks them has nothing to switch
 
 
+def stored_template(folder: Path) -> str | None:
+    """A model's own, from its file or from tokenizer_config.json."""
+    if (file := folder / TEMPLATE_FILE).exists():
+        return read_template(file)
+    settings = read_json(file) if (file := folder / "tokenizer_config.json").exists() else {}
+    return text if isinstance(text := settings.get("chat_template"), str) else None
+
+
+def read_template(file: Path) -> str:
+    try:
+        return file.read_text("utf-8-sig")
+    except UnicodeDecodeError:
+        raise UserError(f"The chat template {file} is not UTF-8 text.") from None
+
+
 class ChatTemplate:
-    def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
-        settings_file, template_file = folder / "tokenizer_config.json", folder / "chat_template.jinja"
-        settings = read_json(settings_file) if settings_file.exists() else {}
-        self.text = template_file.read_text("utf-8") if template_file.exists() else settings.get("chat_template")
-        if not isinstance(self.text, str):
-            raise UserError(f"{folder} has no chat template, in {template_file.name} or in {settings_file.name}.")
+    def __init__(self, folder: Path, tokenizer: Tokenizer, text: str | None = None) -> None:
+        """`text` takes the place of the folder's own template."""
+        settings = read_json(file) if (file := folder / "tokenizer_config.json").exists() else {}
+        if not (text := text or stored_template(folder)):
+            raise UserError(f"{folder} has no chat template. Give --chat_template a file, or a model that has one.")
+        self.text = text
         self.named_tokens = {
             name: token["content"] if isinstance(token, dict) else token
             for name, token in settings.items()

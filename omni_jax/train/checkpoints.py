@@ -1,100 +1,121 @@
-"""Starting, resuming and saving a run."""
+"""Saving a run."""
 
-from dataclasses import asdict, dataclass, field, replace
-from typing import Any, Self
+import contextlib
+import itertools
+import logging
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict, replace
+from typing import Self
 
 import jax
 from etils import epath
-from jax.experimental import multihost_utils
 from orbax.checkpoint import v1 as ocp
 
-from omni_jax.data.plans import Position
-from omni_jax.errors import UserError
+from omni_jax.claims import claim
+from omni_jax.errors import UserError, first_cause
+from omni_jax.hosts import on_first_host
 from omni_jax.model.state import weights_of
-from omni_jax.train.metrics import METRICS
+from omni_jax.train.resume import Progress
 from omni_jax.train.trainer import Trainer
-from omni_jax.weights.run import CHECKPOINTS, INHERITED, RECORD, RunRecord, SavedRun, latest_step
+from omni_jax.weights.checksums import write_checksums
+from omni_jax.weights.run import CHECKPOINTS, DAMAGED, INHERITED, RunRecord, latest_step, saved_steps
+
+log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Progress:
-    step: int = 0
-    position: Position = field(default_factory=Position)
-    examples: int = 0
-    broken_examples: int = 0
-
-    @classmethod
-    def of(cls, run: SavedRun | None) -> Self:
-        if run is None:
-            return cls()
-        raw = run.load(progress=None)["progress"]
-        return cls(**raw | {"position": Position(**raw["position"])})
+def claim_run(folder: epath.Path) -> contextlib.AbstractContextManager[None]:
+    if folder.exists() and not folder.is_dir():
+        raise UserError(f"--output {folder} is a file; training needs a folder.")
+    return claim(folder, folder / ".claim")
 
 
-def run_to_resume(folder: epath.Path, record: RunRecord) -> SavedRun | None:
-    """The run in `folder`, if it has a checkpoint and `record` continues it."""
-    if not (folder / RECORD).exists():
-        if folder.exists() and not folder.is_dir():
-            raise UserError(f"--output {folder} is a file; training needs a folder.")
-        for name in (METRICS, CHECKPOINTS, INHERITED, "config.json"):
-            if (folder / name).exists():
-                raise UserError(f"{folder} holds {name} but no {RECORD}, so it is not a run. Choose another --output.")
-        return None
-    if latest_step(folder) is None:
-        return None
-    run = SavedRun.open(folder)
+def _set_aside_after(folder: epath.Path, start: int) -> None:
+    """The checkpoints that the resume passed over. Their steps will be saved again."""
+    for step in saved_steps(folder):
+        if step > start:
+            (folder / DAMAGED).mkdir(exist_ok=True)
+            places = (folder / DAMAGED / f"{step}.{number}" for number in itertools.count(1))
+            place = next(place for place in places if not place.exists())
+            (folder / CHECKPOINTS / str(step)).rename(place)
+            log.warning("The damaged checkpoint of step %d is now in %s.", step, place)
 
-    def facts(record: RunRecord) -> dict[str, Any]:
-        return {
-            "another model": record.base_fingerprint,
-            **{f"other {name}": value for name, value in record.identity.items()},
-            "other LoRA settings": record.lora,
-            "other trained parts": record.trained,
-        }
 
-    before = facts(run.record)
-    if changed := [fact for fact, value in facts(record).items() if before.get(fact) != value]:
-        raise UserError(
-            f"Cannot resume {folder} from step {run.step}: it was started with {' and '.join(changed)}. "
-            f"Restore what its {RECORD} records, or choose another --output."
-        )
-    return run
+@contextlib.contextmanager
+def _saving(place: epath.Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Orbax wraps what TensorStore raises in a plain Exception
+        raise UserError(f"Cannot save {place}: {first_cause(error)}. Earlier checkpoints are kept.") from None
+
+
+def _has_no_traceback(record: logging.LogRecord) -> bool:
+    """Each of Orbax's threads logs the failure that it then raises."""
+    return not record.exc_info
 
 
 class Checkpoints:
-    """Saves in the background. Leaving the `with` block waits for the last save."""
+    """Saves in the background, under the caller's claim. Leaving the `with` block waits for the last save."""
 
-    def __init__(self, folder: epath.Path, record: RunRecord, trainer: Trainer, keep: int) -> None:
-        if jax.process_index() == 0:
+    def __init__(self, folder: epath.Path, record: RunRecord, trainer: Trainer, start: int) -> None:
+        """`start` is the step of the checkpoint that the trainer was loaded from, or 0."""
+
+        def prepare() -> None:
             folder.mkdir(parents=True, exist_ok=True)
             kind, kernels = jax.local_devices()[0].device_kind, trainer.frozen.execution.kernels
             replace(record, device_kind=kind, kernels=kernels).write(folder)
-        multihost_utils.sync_global_devices("run record")
+            _set_aside_after(folder, start)
+
+        on_first_host(prepare)
         if record.inherited and latest_step(folder) is None:
             frozen = weights_of(trainer.frozen)
             inherited = {"weights": {path: frozen[path] for path in record.inherited}}
-            ocp.save_checkpointables(folder / INHERITED, inherited, overwrite=True)
-        self._trainer = trainer
+            with _saving(folder / INHERITED):
+                ocp.save_checkpointables(folder / INHERITED, inherited, overwrite=True)
+                write_checksums(folder / INHERITED)
+        self.newest = start
+        self._trainer, self._folder = trainer, folder / CHECKPOINTS
         self._checkpointer = ocp.training.Checkpointer(
-            folder / CHECKPOINTS,
-            preservation_policy=ocp.training.preservation_policies.LatestN(keep),
+            self._folder,
+            preservation_policy=ocp.training.preservation_policies.LatestN(record.keep_checkpoints),
             cleanup_tmp_directories=True,
         )
+        self._background = ThreadPoolExecutor(1, "checksums")
+        self._pending: Future[None] | None = None
 
     def __enter__(self) -> Self:
+        logging.getLogger("absl").addFilter(_has_no_traceback)
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
+        self._background.shutdown(wait=False)
         if kind is None or jax.process_count() == 1:  # after a failure, other hosts may never reach the barrier
+            self.wait()
             self._checkpointer.close()
+            logging.getLogger("absl").removeFilter(_has_no_traceback)
 
     def wait(self) -> None:
-        self._checkpointer.wait()
+        if self._pending:
+            self._pending.result()
+
+    def raise_if_failed(self) -> None:
+        if self._pending and self._pending.done():
+            self.wait()
 
     def save(self, progress: Progress) -> None:
+        self.wait()
+        checkpoint = self._folder / str(progress.step)
         contents = {
             "weights": self._trainer.changing,
             "moments": self._trainer.state.moments._asdict(),
             "progress": asdict(progress),
         }
-        self._checkpointer.save_checkpointables_async(progress.step, contents, force=True)
+        with _saving(checkpoint):
+            response = self._checkpointer.save_checkpointables_async(progress.step, contents, force=True)
+
+        def finish() -> None:
+            with _saving(checkpoint):
+                response.result()
+                write_checksums(checkpoint)
+
+        self.newest, self._pending = progress.step, self._background.submit(finish)

@@ -17,14 +17,16 @@ from typing import Self
 
 import jax
 
+from omni_jax.data.dataset import DataChanged
 from omni_jax.data.loader import LoadedStep
 from omni_jax.errors import Interrupted, UserError
 from omni_jax.hardware import peak_flops
 from omni_jax.hosts import gather_news
-from omni_jax.train.checkpoints import Checkpoints, Progress
+from omni_jax.train.checkpoints import Checkpoints
 from omni_jax.train.compiler import Compiler
 from omni_jax.train.flops import FlopCounter
 from omni_jax.train.metrics import Reporter
+from omni_jax.train.resume import Progress
 from omni_jax.train.step import Metrics
 from omni_jax.train.trainer import Trainer, read_figures
 
@@ -75,14 +77,18 @@ def _stop_requests() -> Iterator[Callable[[], int]]:
         yield on_any_host
 
 
-def _advance(progress: Progress, loaded: LoadedStep) -> Progress:
+class _TooManyBroken(UserError):
+    """Every host finds this at the same step."""
+
+
+def _advance(progress: Progress, loaded: LoadedStep, learning_rate: float) -> Progress:
     for message in loaded.broken:
         log.warning("Step %d gives weight zero to %s", progress.step + 1, message)
     examples = progress.examples + sum(map(len, loaded.examples))
     broken = progress.broken_examples + len(loaded.broken)
     if loaded.broken and broken > _BROKEN_ALLOWANCE + _BROKEN_SHARE * examples:
-        raise UserError(f"{broken} of {examples} examples could not be decoded. The last: {loaded.broken[-1]}")
-    return Progress(progress.step + 1, loaded.plan.next_position, examples, broken)
+        raise _TooManyBroken(f"{broken} of {examples} examples could not be decoded. The last: {loaded.broken[-1]}")
+    return Progress(progress.step + 1, loaded.plan.next_position, examples, broken, learning_rate)
 
 
 @dataclass(frozen=True)
@@ -134,6 +140,22 @@ def _cause_of_skip(figures: Figures) -> str:
     return "no supervised token" if math.isfinite(figures["grad_norm"] + figures["loss"]) else "a non-finite gradient"
 
 
+@contextlib.contextmanager
+def _saving_if_data_fails(
+    progress: Callable[[], Progress], checkpoints: Checkpoints, reporter: Reporter
+) -> Iterator[None]:
+    """The steps so far are good. A save needs every host, so it follows only the errors that all of them raise."""
+    try:
+        yield
+    except (DataChanged, _TooManyBroken) as error:
+        if progress().step > checkpoints.newest:
+            reporter.sync()
+            checkpoints.save(progress())
+        checkpoints.wait()
+        saved = f" Step {checkpoints.newest} is saved. Restore the data, and run the same command again to resume."
+        raise UserError(str(error).rstrip(".") + "." + (saved if checkpoints.newest else "")) from None
+
+
 def fit(
     trainer: Trainer,
     feed: Iterator[Work],
@@ -146,15 +168,21 @@ def fit(
 ) -> None:
     """Take the steps after `progress`, one for each remaining learning rate."""
     unreported: _Dispatched | None = None
-    with _stop_requests() as stop_requested, _Meter(trainer) as meter, contextlib.ExitStack() as profiling:
+    with (
+        _stop_requests() as stop_requested,
+        _saving_if_data_fails(lambda: progress, checkpoints, reporter),
+        _Meter(trainer) as meter,
+        contextlib.ExitStack() as profiling,
+    ):
         for since_start, learning_rate in enumerate(learning_rates[progress.step :], 1):
             if cadence.profile_folder and since_start == _PROFILED_STEPS.start:
                 profiling.enter_context(jax.profiler.trace(cadence.profile_folder))
             try:
+                checkpoints.raise_if_failed()
                 started = time.perf_counter()
                 work = next(feed)
                 loaded, waited = work.loaded, time.perf_counter() - started
-                progress = _advance(progress, loaded)
+                progress = _advance(progress, loaded, learning_rate)
                 compiler.wait_for(loaded.plan.bucket)
                 outcome = meter.watch(trainer.dispatch(loaded.batch, learning_rate))
             finally:  # a step that fails to start must not cost the line of the one before

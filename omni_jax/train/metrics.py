@@ -2,25 +2,36 @@
 
 import json
 import math
+import re
 import tempfile
-from contextlib import ExitStack
+import time
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Self
 
 import jax
 from etils import epath
-from tensorboardX import SummaryWriter
+from tensorboardX.event_file_writer import EventsWriter
+from tensorboardX.proto.event_pb2 import Event, SessionLog
+from tensorboardX.proto.summary_pb2 import Summary
 from tqdm.auto import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
+
+from omni_jax.paths import in_bucket
 
 METRICS = "metrics.jsonl"
 _ON_THE_BAR = ("loss", "reward", "eval_loss", "eval_accuracy", "tokens_per_second")
 
 
 def read_metrics(folder: epath.Path) -> list[dict[str, float]]:
-    """A line that a kill cut short is left out."""
-    text = (folder / METRICS).read_text() if (folder / METRICS).exists() else ""
-    return [json.loads(line) for line in text.splitlines(keepends=True) if line.endswith("\n")]
+    """What a crash leaves, a line cut short or a stretch of NUL bytes, is left out."""
+    text = (folder / METRICS).read_bytes() if (folder / METRICS).exists() else b""
+    lines = []
+    for piece in re.split(rb"[\0\n]+", text):
+        with suppress(ValueError, RecursionError):
+            if isinstance(line := json.loads(piece), dict) and isinstance(line.get("step"), int):
+                lines.append(line)
+    return lines
 
 
 class Reporter:
@@ -31,15 +42,17 @@ class Reporter:
         self._folder, self._writes, self._exits = folder, jax.process_index() == 0, ExitStack()
         if not self._writes:
             return
-        remote = "://" in str(folder)
+        remote = in_bucket(folder)
         self._local = Path(self._exits.enter_context(tempfile.TemporaryDirectory()) if remote else folder)
         self._exits.callback(self._upload)
         draft = self._local / f"{METRICS}.tmp"
         draft.write_text("".join(json.dumps(line) + "\n" for line in self.history))
         self._file = self._exits.enter_context(draft.replace(self._local / METRICS).open("a", buffering=1))
-        self._board = self._exits.enter_context(
-            SummaryWriter(str(self._local / "tensorboard"), purge_step=first_step, flush_secs=20)
-        )
+        # SummaryWriter writes from a thread. On a full disk that thread dies, and the run would wait for it for ever.
+        (self._local / "tensorboard").mkdir(exist_ok=True)
+        self._board = self._exits.enter_context(closing(EventsWriter(str(self._local / "tensorboard" / "events"))))
+        start = SessionLog(status=SessionLog.START)  # TensorBoard then drops what it holds from this step on
+        self._board.write_event(Event(wall_time=time.time(), step=first_step, session_log=start))
         self._exits.enter_context(logging_redirect_tqdm())
         self._bar = self._exits.enter_context(tqdm(initial=first_step - 1, total=last_step, unit="step", mininterval=1))
         self._shown: dict[str, float] = {}
@@ -57,16 +70,17 @@ class Reporter:
         if not self._writes:
             return
         self._file.write(json.dumps(line) + "\n")
-        for name, value in metrics.items():
-            if math.isfinite(value):
-                self._board.add_scalar(name, value, step)
+        scalars = [
+            Summary.Value(tag=name, simple_value=value) for name, value in metrics.items() if math.isfinite(value)
+        ]
+        self._board.write_event(Event(wall_time=time.time(), step=step, summary=Summary(value=scalars)))
+        self._board.flush()
         self._shown |= {name: metrics[name] for name in _ON_THE_BAR if name in metrics}
         self._bar.set_postfix(self._shown, refresh=False)
         self._bar.update()
 
     def sync(self) -> None:
         if self._writes:
-            self._board.flush()
             self._upload()
 
     def _upload(self) -> None:

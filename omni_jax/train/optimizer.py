@@ -14,6 +14,8 @@ from omni_jax.errors import UserError
 from omni_jax.model.state import Weights
 
 _LARGEST_BFLOAT16_BETA = 0.99  # rounding moves a bfloat16 number by up to 0.4%
+_SHORTEST_SECOND_WARMUP = 10  # steps
+_FLOAT32 = np.finfo(np.float32)
 
 
 @dataclass(frozen=True)
@@ -35,24 +37,43 @@ class Optimizer:
     """How Adam's moments are stored. bfloat16 saves 4 bytes for each trained weight; the update stays float32."""
 
     def __post_init__(self) -> None:
-        for name in ("warmup_share", "final_share", "beta1", "beta2"):
+        for name in ("warmup_share", "final_share"):
             if not 0 <= getattr(self, name) <= 1:
                 raise UserError(f"--optimizer.{name} is {getattr(self, name)}; it must lie between 0 and 1.")
-        if not (self.clip_norm > 0 and self.eps > 0 and self.weight_decay >= 0):
-            raise UserError("--optimizer.clip_norm and eps must be positive, and weight_decay must not be negative.")
+        # The update is in float32, where a beta may round to 1 and eps to 0. Either would divide 0 by 0.
+        for name in ("beta1", "beta2"):
+            if not 0 <= getattr(self, name) <= 1 - float(_FLOAT32.eps):
+                raise UserError(f"--optimizer.{name} is {getattr(self, name)}; it must be at least 0 and below 1.")
+        for name, least in (("eps", float(_FLOAT32.tiny)), ("weight_decay", 0.0)):
+            if not least <= getattr(self, name) <= float(_FLOAT32.max):
+                raise UserError(
+                    f"--optimizer.{name} is {getattr(self, name)}; it must be at least {least:.2g}, and finite."
+                )
+        if not self.clip_norm >= float(_FLOAT32.tiny):
+            raise UserError(f"--optimizer.clip_norm is {self.clip_norm}; it must be positive.")
         if self.moments_dtype == "bfloat16" and max(self.beta1, self.beta2) > _LARGEST_BFLOAT16_BETA:
             raise UserError(
                 f"--optimizer.moments_dtype bfloat16 needs betas of at most {_LARGEST_BFLOAT16_BETA}: "
                 "a slower decay is lost in rounding."
             )
 
-    def learning_rates(self, peak: float, steps: int) -> Float[np.ndarray, " steps"]:
-        """The first is above zero, so no step is wasted."""
+    def learning_rates(
+        self, peak: float, steps: int, done: int = 0, last_rate: float | None = None
+    ) -> Float[np.ndarray, " steps"]:
+        """The first is above zero, so no step is wasted.
+
+        A resumed run has `done` steps, the last at `last_rate`. Where more steps or a higher peak have lifted the
+        schedule above that, the rate warms up again until it meets the schedule.
+        """
         warmup = max(1, round(self.warmup_share * steps))
         schedule = optax.warmup_cosine_decay_schedule(
             0.0, peak, warmup, max(steps, warmup + 1), peak * self.final_share
         )
-        return np.asarray(jax.jit(schedule)(np.arange(1, steps + 1)))
+        rates = np.array(jax.jit(schedule)(np.arange(1, steps + 1)), np.float64)
+        if self.warmup_share and last_rate is not None and rates[done - 1] > 1.001 * last_rate:
+            rise = peak / max(warmup, _SHORTEST_SECOND_WARMUP)
+            rates[done:] = np.minimum(rates[done:], last_rate + rise * np.arange(1, steps - done + 1))
+        return rates
 
     def update(
         self,

@@ -1,9 +1,10 @@
 """Write a source as a checkpoint in its base's own layout, or as a PEFT adapter."""
 
 import json
+import logging
 import math
 import shutil
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
@@ -11,29 +12,70 @@ from tqdm import tqdm
 
 from omni_jax.config import Json, read_json
 from omni_jax.errors import UserError
+from omni_jax.inputs.template import TEMPLATE_FILE, ChatTemplate, stored_template
+from omni_jax.inputs.tokenizer import Tokenizer
 from omni_jax.model.layers import Execution
 from omni_jax.model.state import weights_of
-from omni_jax.weights.files import FLOAT_DTYPES, INDEX, save_tensors
-from omni_jax.weights.lora import factor_paths, is_adapter
+from omni_jax.weights.files import FLOAT_DTYPES, INDEX, save_tensors, weight_files
+from omni_jax.weights.lora import factor_paths, is_adapter, layer_name
 from omni_jax.weights.merge import Rounding, groups_within, tuned_tensors
 from omni_jax.weights.names import UNUSED, tensor_name
-from omni_jax.weights.peft import ADAPTER_CONFIG, needs_whole_weight, write_adapter
-from omni_jax.weights.run import RECORD
+from omni_jax.weights.peft import ADAPTER_CONFIG, Layout, needs_whole_weight, with_both_projections, write_adapter
+from omni_jax.weights.side_files import others, own_files
 from omni_jax.weights.source import Source
 
-_WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".nemo", ".gguf"}
+log = logging.getLogger(__name__)
+
+_GENERATION = "generation_config.json"
+_NAMES_SHOWN = 30
 
 
-def _side_files(folder: Path) -> Iterator[Path]:
-    """Everything but weights, hidden folders, and runs or other models that lie inside."""
-    for path in sorted(folder.iterdir()):
-        if not path.is_dir():
-            if not _WEIGHT_SUFFIXES & set(path.suffixes) and path.name != ADAPTER_CONFIG:
-                yield path
-        elif not path.name.startswith((".", "__pycache__")) and not any(
-            (path / mark).exists() for mark in (RECORD, "config.json", ADAPTER_CONFIG)
-        ):
-            yield from _side_files(path)
+def _write_json(path: Path, content: Json) -> None:
+    path.write_text(json.dumps(content, indent=2))
+
+
+def _copy_own_files(source: Path, folder: Path) -> None:
+    own = own_files(source) - {source / ADAPTER_CONFIG}
+    for path in own:
+        (copy := folder / path.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, copy)
+    if left := others(source, own | set(weight_files(source))):
+        more = f" and {len(left) - _NAMES_SHOWN} more" if len(left) > _NAMES_SHOWN else ""
+        log.warning("Left out of the export, as not the model's own files: %s%s", ", ".join(left[:_NAMES_SHOWN]), more)
+
+
+def _write_template(source: Source, folder: Path) -> None:
+    """If training used another than the base's. Older loaders read it from the JSON files, so those follow."""
+    template = source.conventions.chat_template
+    if not template or template == stored_template(source.folder):
+        return
+    (folder / TEMPLATE_FILE).write_text(template, "utf-8")
+    for file in (folder / "tokenizer_config.json", folder / "processor_config.json", folder / "chat_template.json"):
+        if file.exists() and "chat_template" in (settings := read_json(file)):
+            _write_json(file, settings | {"chat_template": template})
+
+
+def _write_end_tokens(source: Source, folder: Path) -> None:
+    """Training ends each reply with the template's end of turn. A base model's settings name only its end of text."""
+    if not ((source.run or source.adapter) and (source.conventions.chat_template or stored_template(source.folder))):
+        return
+    tokenizer = Tokenizer(source.folder / "tokenizer.json")
+    template = ChatTemplate(source.folder, tokenizer, source.conventions.chat_template)
+    config = read_json(source.folder / "config.json")
+    generation = read_json(file) if (file := source.folder / _GENERATION).exists() else {}
+    places = (generation, config, config.get("text_config") or config.get("llm_config") or {})
+    named = next((place["eos_token_id"] for place in places if place.get("eos_token_id") is not None), None)
+    if named is None:
+        named = tokenizer.controls.get(template.named_tokens.get("eos_token"), [])
+    ends = named if isinstance(named, list) else [named]
+    if template.end_of_turn not in ends:
+        _write_json(folder / _GENERATION, generation | {"eos_token_id": [*ends, template.end_of_turn]})
+
+
+def _require_finite(source: Source, name: str, value: np.ndarray) -> None:
+    if not np.isfinite(value).all():
+        place = f"The checkpoint {source.run.checkpoint}" if source.run else source.base
+        raise UserError(f"{place} gives {name} values that are NaN, infinite or too large for {value.dtype}.")
 
 
 def _with_dtype(config: Json, dtype: str) -> Json:
@@ -74,17 +116,18 @@ def _rounded(source: Source, names: Collection[str], dtype: str | None, rounding
     for name, exact in tuned_tensors(source, names):
         stored = source.stored[name]
         values[name] = exact.astype(_file_dtype(source, name, dtype, tuned=True))
+        _require_finite(source, stored.name, values[name])
         rounding.add(stored.name, stored.read(), exact, values[name])
     return values
 
 
 def write_checkpoint(source: Source, folder: Path, dtype: str | None, shard_bytes: int) -> Rounding:
     """One shard is in memory at a time. Remote code is copied, never imported."""
-    for path in list(_side_files(source.folder)):
-        (copy := folder / path.relative_to(source.folder)).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(path, copy)
+    _copy_own_files(source.folder, folder)
+    _write_template(source, folder)
+    _write_end_tokens(source, folder)
     if dtype:
-        (folder / "config.json").write_text(json.dumps(_with_dtype(read_json(folder / "config.json"), dtype), indent=2))
+        _write_json(folder / "config.json", _with_dtype(read_json(folder / "config.json"), dtype))
 
     rounding, shards = Rounding(), _shards(source, dtype, shard_bytes)
 
@@ -93,7 +136,8 @@ def write_checkpoint(source: Source, folder: Path, dtype: str | None, shard_byte
         for name in set(names) - set(values):
             value = source.stored[name].read()
             values[name] = value.astype(_file_dtype(source, name, dtype) or value.dtype, copy=False)
-        save_tensors({source.stored[name].name: value for name, value in values.items()}, folder / file)
+        named = {source.stored[name].name: value for name, value in values.items()}
+        save_tensors(named, folder / file, source.conventions.as_metadata())
         return sum(value.nbytes for value in values.values())
 
     size = sum(write_shard(*shard) for shard in tqdm(shards.items(), unit="shard", disable=None))
@@ -102,29 +146,56 @@ def write_checkpoint(source: Source, folder: Path, dtype: str | None, shard_byte
         index = read_json(source.folder / INDEX) if has_index else {}
         index["metadata"] = index.get("metadata", {}) | {"total_size": size}
         index["weight_map"] = {source.stored[name].name: file for file, names in shards.items() for name in names}
-        (folder / INDEX).write_text(json.dumps(index, indent=2))
+        _write_json(folder / INDEX, index)
     return rounding
 
 
-def write_peft(source: Source, folder: Path, dtype: str) -> Rounding:
+def _chosen_layout(source: Source, asked: Layout | None) -> Layout:
+    """vLLM's, unless vLLM could not serve this adapter."""
+    if outside := sorted(path for path in source.paths if not path.startswith("language.")):
+        obstacle = f"vLLM adapts only the language model, and this adapter also changes {outside[0].partition('.')[0]}."
+    elif source.adapter and source.adapter.whole:
+        obstacle = f"vLLM takes no whole weights, and this adapter holds {min(source.adapter.whole)}."
+    else:
+        return asked or "vllm"
+    if asked == "vllm":
+        raise UserError(f"{obstacle} Use --format hf.")
+    if asked is None:
+        log.warning("%s It is written for PEFT with transformers. To serve it in vLLM, use --format hf.", obstacle)
+    return "transformers"
+
+
+def write_peft(source: Source, folder: Path, dtype: str, layout: Layout | None) -> Rounding:
     if not source.lora.rank:
         raise UserError("--format peft needs a model with adapters, and this one has none. Use --format hf.")
-    if others := [path for path in source.paths if not is_adapter(path)]:
+    if not_adapters := [path for path in source.paths if not is_adapter(path)]:
         raise UserError(
-            f"This run also changed {tensor_name(others[0])}, which an adapter would leave out. Use --format hf."
+            f"This run also changed {tensor_name(not_adapters[0])}, which an adapter would leave out. Use --format hf."
         )
+    layout = _chosen_layout(source, layout)
     shapes, rounding = weights_of(source.build(Execution())), Rounding()
     held = source.read_on_host({path: shapes[path] for path in source.paths})
     adapted = [path for path in shapes if factor_paths(path)[0] in held]
-    whole = {tensor_name(path) for path in adapted if needs_whole_weight(path, source.config)}
+    whole = {
+        tensor_name(path) for path in adapted if layout == "transformers" and needs_whole_weight(path, source.config)
+    }
     whole |= set(source.adapter.whole if source.adapter else ())
     factors = {}
     for path in adapted:
         a, b = (held.pop(factor).astype(dtype, copy=False) for factor in factor_paths(path))
+        for factor in (a, b):
+            _require_finite(source, f"the adapter of {layer_name(path)}", factor)
         if tensor_name(path) not in whole:
             factors[path] = a, b
     if not factors:
         raise UserError("PEFT cannot load an adapter on a text-only model's out_proj alone. Use --format hf.")
     base = source.adapter.base if source.adapter else source.base
-    write_adapter(folder, base, source.config, source.lora, factors, _rounded(source, whole, dtype, rounding))
+    if layout == "vllm":
+        if any(".experts." in path or needs_whole_weight(path, source.config) for path in factors):
+            log.info("This adapter is laid out for vLLM. For PEFT, export with --adapter_layout transformers.")
+        factors = with_both_projections(factors)
+    rounded = _rounded(source, whole, dtype, rounding)
+    write_adapter(folder, base, source.config, source.lora, factors, rounded, layout, source.conventions.as_metadata())
+    _write_template(source, folder)
+    _write_end_tokens(source, folder)
     return rounding

@@ -35,17 +35,30 @@ class Stored(NamedTuple):
             return file.get_slice(self.name)[index] if index else file.get_tensor(self.name)
 
 
-def checkpoint_folder(model: str, *, weights: bool = True) -> Path:
-    """A local folder as it is, or a Hub id downloaded to the Hub's cache."""
+class Located(NamedTuple):
+    name: str  # an absolute folder, or a Hub id
+    folder: Path
+    revision: str | None = None  # the commit, if it came from the Hub
+
+
+def locate(model: str, *, weights: bool = True, revision: str | None = None) -> Located:
+    """A local folder as it is, or a Hub id downloaded to the Hub's cache. The id may end in @REVISION."""
     if (folder := Path(model).expanduser()).is_dir():
-        return folder.resolve()
-    if model.count("/") != 1 or model.startswith((".", "/", "~")) or folder.parent.is_dir():
+        return Located(str(folder.resolve()), folder.resolve())
+    name, _, named_revision = model.partition("@")
+    if name.count("/") != 1 or name.startswith((".", "/", "~")) or folder.parent.is_dir():
         raise UserError(f"The model {model!r} is neither a folder nor a Hub id (owner/name).")
     skipped = ["*.bin", "*.pt", "*.nemo", *([] if weights else ["*.safetensors"])]
     try:
-        return Path(huggingface_hub.snapshot_download(model, ignore_patterns=skipped))
+        snapshot = huggingface_hub.snapshot_download(name, revision=named_revision or revision, ignore_patterns=skipped)
     except (OSError, ValueError) as error:
         raise UserError(f"The model {model!r} is not a folder, and the Hub did not provide it: {error}") from None
+    return Located(name, Path(snapshot), Path(snapshot).name)
+
+
+def metadata_of(path: Path) -> dict[str, str]:
+    with safe_open(path, "numpy") as file:
+        return file.metadata() or {}
 
 
 def tensors_in(path: Path) -> list[Stored]:
@@ -74,10 +87,11 @@ def stored_tensors(folder: Path) -> dict[str, Stored]:
     return stored
 
 
-def save_tensors(values: Mapping[str, np.ndarray], path: Path) -> None:
+def save_tensors(values: Mapping[str, np.ndarray], path: Path, metadata: Mapping[str, str] | None = None) -> None:
     """safetensors writes an array's memory whatever its strides, to a file that only its owner can read."""
+    contiguous = {name: np.require(value, requirements="C") for name, value in values.items()}
     try:
-        save_file({name: np.require(value, requirements="C") for name, value in values.items()}, path, {"format": "pt"})
+        save_file(contiguous, path, {"format": "pt", **(metadata or {})})
     except SafetensorError as error:
         raise UserError(f"Cannot write {path}: {error}") from None
     path.chmod(path.parent.stat().st_mode & 0o666)

@@ -44,8 +44,10 @@ class Lora:
             raise UserError("--lora.rank must be at least 1.")
         if self.rank is None and (self.alpha is not None or self.targets):
             raise UserError("--lora.alpha and --lora.targets need --lora.rank. Without it every weight is trained.")
-        if self.alpha is not None and not self.alpha > 0:
-            raise UserError(f"--lora.alpha is {self.alpha}; it scales the adapters' update, and must be above 0.")
+        if self.alpha is not None and not 0 < self.alpha < np.finfo(np.float32).max.item():
+            raise UserError(
+                f"--lora.alpha is {self.alpha}; it scales the adapters' update, so it must be above 0, and finite."
+            )
         if self.rank and not self.targets:  # not the field's default, which could not be told from a choice
             object.__setattr__(self, "targets", ("language",))
 

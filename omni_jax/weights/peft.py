@@ -1,7 +1,8 @@
 """PEFT's adapter format, both ways.
 
-Its names are those of transformers' modules, which split the ViT's qkv in three and fuse a layer's experts into one
-parameter. Reading also takes the checkpoint's own names, with a pair of factors for each expert.
+Its names are those of transformers' modules, which split the ViT's qkv in three. transformers fuses a layer's experts
+into one parameter, while vLLM wants a pair of factors for each expert, and neither reads the other's layout.
+Reading takes both, and the checkpoint's own names too.
 """
 
 import json
@@ -10,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 from einops import rearrange
@@ -23,6 +24,9 @@ from omni_jax.model.state import Weights, weights_of
 from omni_jax.weights.files import FLOAT_DTYPES, Stored, save_tensors, tensors_in
 from omni_jax.weights.lora import Lora, adaptable_layers, factor_paths, layer_name
 from omni_jax.weights.names import Tensor, released_name, tensors, transformers_name, unwrapped
+
+type Layout = Literal["vllm", "transformers"]
+type Factors = dict[str, tuple[np.ndarray, np.ndarray]]  # a and b, by the path of the adapted weight
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _PREFIX = "base_model.model."
@@ -158,9 +162,19 @@ def needs_whole_weight(path: str, config: OmniConfig) -> bool:
     return path.endswith(".out_proj.weight") and not (config.vision or config.audio)
 
 
-def _modules(path: str, a: np.ndarray, b: np.ndarray) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+def with_both_projections(factors: Factors) -> Factors:
+    """vLLM needs an expert's up_proj and down_proj together, so one that has no adapter gets zeros."""
+    zeros = {}
+    for path, (a, b) in factors.items():
+        if ".experts." in path:
+            kind, other = ("up_proj", "down_proj") if "up_proj" in path else ("down_proj", "up_proj")
+            zeros[path.replace(kind, other)] = np.zeros_like(b.swapaxes(1, 2)), np.zeros_like(a.swapaxes(1, 2))
+    return zeros | factors
+
+
+def _modules(path: str, a: np.ndarray, b: np.ndarray, layout: Layout) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
     name = transformers_name(f"{layer_name(path)}.").removesuffix(".")
-    if ".experts." in name:
+    if ".experts." in name and layout == "transformers":
         yield name.replace(".*.", "."), rearrange(a, f"{_A} -> {_FUSED_A}"), rearrange(b, f"{_B} -> {_FUSED_B}")
     elif "*" in name:
         for block in range(len(a)):
@@ -176,13 +190,20 @@ def write_adapter(
     base: str,
     config: OmniConfig,
     lora: Lora,
-    factors: Mapping[str, tuple[np.ndarray, np.ndarray]],
+    factors: Factors,
     whole: Mapping[str, np.ndarray],
+    layout: Layout,
+    metadata: Mapping[str, str],
 ) -> None:
-    """`factors` is by the path of the adapted weight, and `whole` by name in the released layout."""
-    modules = {unwrapped(name, config): ab for path in factors for name, *ab in _modules(path, *factors[path])}
+    """`whole` is by name in the released layout."""
+    modules = {unwrapped(name, config): ab for path in factors for name, *ab in _modules(path, *factors[path], layout)}
     values = {unwrapped(transformers_name(name), config): value for name, value in whole.items()}
-    parameters = sorted(name for name in modules if ".experts." in name)
+    of_experts = sorted(name for name in modules if ".experts." in name)
+    parameters = of_experts if layout == "transformers" else []
+    targets = set(modules) - set(parameters)
+    if layout == "vllm":
+        # PEFT would skip these factors with a mere warning. Asked to adapt transformers' fused module, it refuses.
+        targets |= {name.partition(".experts.")[0] + ".experts" for name in of_experts}
     settings = {
         "peft_type": "LORA",
         "task_type": None,  # so that PEFT passes every input through, pixels and sound included
@@ -192,7 +213,7 @@ def write_adapter(
         "lora_dropout": 0.0,
         "bias": "none",
         "inference_mode": True,
-        "target_modules": sorted(set(modules) - set(parameters)),
+        "target_modules": sorted(targets),
         "target_parameters": parameters or None,
         "modules_to_save": sorted({name.rpartition(".")[0] for name in values}) or None,
     }
@@ -202,4 +223,4 @@ def write_adapter(
             name = f"{experts}.base_layer" if kind == "up_proj" and f"{experts}.down_proj" in modules else experts
         values |= {f"{name}.lora_A.weight": a, f"{name}.lora_B.weight": b}
     (folder / ADAPTER_CONFIG).write_text(json.dumps(settings, indent=2))
-    save_tensors({_PREFIX + name: value for name, value in values.items()}, folder / ADAPTER_WEIGHTS)
+    save_tensors({_PREFIX + name: value for name, value in values.items()}, folder / ADAPTER_WEIGHTS, metadata)

@@ -3,31 +3,28 @@
 import functools
 import os
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from etils import epath
 from jax.sharding import Mesh
 
 from omni_jax.config import OmniConfig
 from omni_jax.errors import UserError
+from omni_jax.inputs.template import stored_template
 from omni_jax.model.layers import Execution
 from omni_jax.model.omni import Omni
 from omni_jax.model.state import Weights, placed_shapes, weights_of, with_weights
-from omni_jax.weights.files import Stored, checkpoint_folder, fingerprint, stored_tensors, tensors_in, weight_files
+from omni_jax.paths import absolute_path
+from omni_jax.weights.conventions import BaseFiles, Conventions
+from omni_jax.weights.files import Stored, fingerprint, locate, metadata_of, stored_tensors, tensors_in, weight_files
 from omni_jax.weights.load import as_stored, check_tensors, read_weights, stored_dtypes
 from omni_jax.weights.lora import Lora, add_adapters, initial_adapters, is_adapter
 from omni_jax.weights.peft import ADAPTER_CONFIG, PeftAdapter, adapter_base
 from omni_jax.weights.run import RECORD, SavedRun
-
-
-def absolute_path(path: str | os.PathLike[str]) -> epath.Path:
-    """A local path, or a gs:// one."""
-    return epath.Path(path if "://" in os.fspath(path) else Path(path).expanduser().resolve())
 
 
 def _require_present(base: str, model: str, setting: str) -> None:
@@ -43,6 +40,8 @@ class Source:
     run: SavedRun | None
     has_weights: bool  # planning and checking need only the JSON files
     adapter: PeftAdapter | None = None
+    revision: str | None = None  # the commit of `base`, if that is a Hub id
+    conventions: Conventions = field(default_factory=Conventions)
 
     @classmethod
     def open(cls, model: str | os.PathLike[str], *, weights: bool = True) -> Self:
@@ -51,18 +50,40 @@ class Source:
         base = run.record.base if run else model
         if run:
             _require_present(base, model, f'"base" in {RECORD}')
-        folder = named = checkpoint_folder(base, weights=weights)
-        if is_peft := (named / ADAPTER_CONFIG).exists():
-            _require_present(adapter_base(named), base, f'"base_model_name_or_path" in {ADAPTER_CONFIG}')
-            folder = checkpoint_folder(adapter_base(named), weights=weights)
-        config = OmniConfig.from_folder(folder)
-        if weights or all(file.exists() for file in weight_files(folder)):
+        trained_from = run.record.base_files if run else None
+        named = locate(base, weights=weights, revision=trained_from.revision if trained_from else None)
+        folder = named.folder
+        if is_peft := (named.folder / ADAPTER_CONFIG).exists():
+            _require_present(adapter_base(named.folder), base, f'"base_model_name_or_path" in {ADAPTER_CONFIG}')
+            folder = locate(adapter_base(named.folder), weights=weights).folder
+        config, files = OmniConfig.from_folder(folder), weight_files(folder)
+        if is_whole := weights or all(file.exists() for file in files):
             config = as_stored(config, stored_tensors(folder))
-        adapter = PeftAdapter.read(named, config) if is_peft else None
-        source = cls(str(named) if Path(base).expanduser().is_dir() else base, folder, config, run, weights, adapter)
-        if run and weights and source.fingerprint != run.record.base_fingerprint:
-            raise UserError(f"The run {model} was trained from {base}, whose weights have changed since.")
+        adapter = PeftAdapter.read(named.folder, config) if is_peft else None
+
+        if run:
+            conventions = replace(run.record.conventions, chat_template=run.record.chat_template)
+        elif adapter:
+            exported = Conventions.from_metadata(metadata_of(adapter.file))
+            conventions = replace(exported, chat_template=stored_template(named.folder))
+        else:
+            conventions = Conventions.from_metadata(metadata_of(files[0]) if is_whole else {})
+        config = replace(config, frames=conventions.frames)
+        source = cls(named.name, folder, config, run, weights, adapter, named.revision, conventions)
+        if run and weights:
+            source._check_run(run, model)
         return source
+
+    def _check_run(self, run: SavedRun, model: str) -> None:
+        if self.fingerprint != run.record.base_fingerprint:
+            raise UserError(f"The run {model} was trained from {self.base}, whose weights have changed since.")
+        if run.record.base_files and (changes := self.base_files.changes_since(run.record.base_files)):
+            raise UserError(f"The run {model} was trained with {' and '.join(changes)} than {self.base} has now.")
+        run.verify_weights()
+
+    @functools.cached_property
+    def base_files(self) -> BaseFiles:
+        return BaseFiles.read(self.folder, self.revision)
 
     @functools.cached_property
     def stored(self) -> dict[str, Stored]:

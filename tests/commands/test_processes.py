@@ -9,11 +9,12 @@ import time
 import pytest
 from etils import epath
 
+from omni_jax.api.score import ScoreSettings, score
 from omni_jax.api.train import TrainSettings, fine_tune
 from omni_jax.demo.questions import write_questions
 from omni_jax.train.metrics import read_metrics
 from omni_jax.weights.run import latest_step
-from tests.support import CHATS, CHECKPOINT, read_jsonl, run_command, start_command, text_chats, write_jsonl
+from tests.support import CHATS, CHECKPOINT, run_command, start_command, text_chats, write_jsonl
 
 STEPS = 60
 
@@ -34,7 +35,7 @@ def wait_for(condition, *processes):
 
 
 @contextlib.contextmanager
-def hosts(count, settings, logs):
+def hosts(count, settings, logs, command="train"):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         job = {"hosts.coordinator": f"127.0.0.1:{probe.getsockname()[1]}", "hosts.count": count} if count > 1 else {}
@@ -42,7 +43,7 @@ def hosts(count, settings, logs):
         processes = []
         for index in range(count):
             log = stack.enter_context((logs / f"host{index}.log").open("w"))
-            processes.append(start_command("train", *flags(settings | job | {"hosts.index": index}), stdout=log))
+            processes.append(start_command(command, *flags(settings | job | {"hosts.index": index}), stdout=log))
             stack.callback(processes[-1].kill)
         try:
             yield processes
@@ -80,14 +81,15 @@ def test_sigterm_saves_the_current_step_and_exits(job, tmp_path):
     assert latest_step(epath.Path(job["output"])) == len(losses(job["output"]))
 
 
-def test_a_failing_job_exits_names_the_row_and_keeps_its_checkpoint(job, tmp_path):
-    with hosts(1, job | {"steps": 10**5}, tmp_path) as (process,):
-        wait_for(lambda: latest_step(epath.Path(job["output"])), process)
+def test_editing_the_data_saves_the_run_and_stops_it_naming_the_file(job, tmp_path):
+    with hosts(1, job | {"steps": 10**5, "checkpoint_every": 10**5}, tmp_path) as (process,):
+        wait_for(lambda: len(losses(job["output"])) > 2, process)
         good = shutil.copy(job["data"], tmp_path / "good.jsonl")
         write_jsonl(job["data"], [])
         assert process.wait(60) == 1
     log = (tmp_path / "host0.log").read_text()
-    assert "could not be decoded" in log and "chats.jsonl, line" in log and "Traceback" not in log
+    assert "chats.jsonl" in log.splitlines()[-1] and "is saved" in log and "Traceback" not in log
+    assert latest_step(epath.Path(job["output"])) == len(losses(job["output"]))
     steps = latest_step(epath.Path(job["output"])) + 1
     assert fine_tune(TrainSettings(**job | {"data": str(good), "steps": steps}))[-1]["step"] == steps
 
@@ -138,7 +140,6 @@ def test_when_one_host_is_killed_the_other_fails_and_the_checkpoint_is_whole(job
 def test_the_main_job_on_a_mesh_of_virtual_devices(tmp_path):
     mesh = ["--mesh.data", 2, "--mesh.tensor", 2, "--mesh.context", 2]
     run_command("train", "--model", CHECKPOINT, "--data", CHATS, "--output", tmp_path / "run", *mesh)
-    run_command("score", "--model", CHECKPOINT, "--data", CHATS, "--output", tmp_path / "scores.jsonl")
-    rows = read_jsonl(tmp_path / "scores.jsonl")
+    rows = score(ScoreSettings(model=str(CHECKPOINT), data=str(CHATS)))
     supervised = [-p for row in rows for p, counts in zip(row["logprobs"], row["loss_mask"], strict=True) if counts]
     assert losses(tmp_path / "run") == pytest.approx([sum(supervised) / len(supervised)], rel=1e-5)

@@ -6,7 +6,7 @@ import pytest
 
 from launch import score as command
 from omni_jax.api.score import ScoreSettings, score
-from omni_jax.errors import UserError
+from omni_jax.train.scoring import Scored
 from tests.support import CHATS, CHECKPOINT, REFERENCE, read_jsonl, write_jsonl
 
 
@@ -39,19 +39,15 @@ def test_rows_with_none_one_and_three_images_score_as_alone_when_one_must_shrink
             np.testing.assert_allclose(row["logprobs"][1:], expected["logprobs"][1:], atol=1e-5)
 
 
-def test_the_data_file_is_never_overwritten(tmp_path):
-    data = write_jsonl(tmp_path / "chats.jsonl", read_jsonl(CHATS)[:1])
-    with pytest.raises(UserError, match="the data file"):
-        command.main(["--model", str(CHECKPOINT), "--data", str(data), "--output", str(data)])
-    assert read_jsonl(data) == read_jsonl(CHATS)[:1]
-
-
 @pytest.mark.parametrize(("lengths", "rows"), [([20], 1), ([20] * 9, 8), ([20] * 9 + [9000], 3)])
 def test_few_or_long_chats_get_fewer_rows(lengths, rows, small_model, tmp_path, monkeypatch):
     shapes = []
-    monkeypatch.setattr(
-        "omni_jax.api.score.score_examples", lambda _, step, **__: shapes.append(step.batch.extent) or ()
-    )
+
+    def note_shape(_, step, **__):
+        shapes.append(step.batch.extent)
+        return [Scored(example, np.zeros(1), None) for row in step.examples for example in row]
+
+    monkeypatch.setattr("omni_jax.api.score.score_examples", note_shape)
     chats = [{"messages": [{"role": "user", "content": "Q" * length}]} for length in lengths]
     model = shutil.copytree(small_model, tmp_path / "model")
     config = json.loads((model / "config.json").read_text())

@@ -1,5 +1,7 @@
 """transformers and PEFT load what we export, and we load what PEFT saves."""
 
+from dataclasses import replace
+
 import pytest
 
 from omni_jax.api.export import ExportSettings, export
@@ -38,7 +40,8 @@ def results(tmp_path_factory, ask_peer):
             expected = scores(run, ids)
             for format_ in formats:
                 case = f"{name}-{format_}"
-                export(ExportSettings(model=str(run), output=str(root / case), format=format_, dtype="float32"))
+                settings = ExportSettings(model=str(run), output=str(root / case), format=format_, dtype="float32")
+                export(replace(settings, adapter_layout="transformers") if format_ == "peft" else settings)
                 jobs[case] = ("score_checkpoint" if format_ == "hf" else "score_adapter", root / case, ids)
                 ours[case] = expected
         theirs = ask_peer(**jobs, theirs=("make_adapter", CHECKPOINT, root / "theirs", THEIR_SETTINGS, MEDIA))

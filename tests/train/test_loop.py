@@ -10,11 +10,12 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from omni_jax.data.dataset import DataChanged
 from omni_jax.data.plans import Position
 from omni_jax.errors import Interrupted, UserError
 from omni_jax.train import loop
-from omni_jax.train.checkpoints import Progress
 from omni_jax.train.loop import Cadence, Work, fit
+from omni_jax.train.resume import Progress
 
 TOKENS = 100
 LOADED = SimpleNamespace(
@@ -33,6 +34,7 @@ class Run:
         self.events, self.lines, self.dispatched = [], [], 0
         self._seconds, self._skipped, self._device = seconds, skipped, ThreadPoolExecutor(1)
         self.model, self.state, self.sync, self.wait = None, mock.Mock(), mock.Mock(), mock.Mock()
+        self.newest, self.raise_if_failed = 0, mock.Mock()
 
     def dispatch(self, batch, learning_rate):
         self.dispatched += 1
@@ -48,6 +50,7 @@ class Run:
     def save(self, progress):
         assert progress.step == self.dispatched
         self.events.append(f"save {progress.step}")
+        self.newest = progress.step
 
     def fit(self, steps, feed=None, cadence=Cadence(100, 100)):  # noqa: B008 (frozen)
         with mock.patch.multiple(loop, FlopCounter=mock.Mock(), read_figures=lambda queued: queued.result()):
@@ -82,6 +85,26 @@ def test_failing_data_loses_no_line():
     run = Run()
     with pytest.raises(ZeroDivisionError):
         run.fit(9, (Work(LOADED, {"share": 1 / left}) for left in (3, 2, 1, 0)))
+    assert len(run.lines) == run.dispatched == 3
+
+
+@pytest.mark.parametrize("cadence", [Cadence(3, 9), Cadence(9, 9)])
+def test_changed_data_saves_the_last_step_once(cadence):
+    def feed():
+        yield from [Work(LOADED)] * 3
+        raise DataChanged("chats.jsonl has changed")
+
+    run = Run()
+    with pytest.raises(UserError, match=r"chats\.jsonl has changed\. Step 3 is saved"):
+        run.fit(9, feed(), cadence)
+    assert run.events[-2:] == ["report 3", "save 3"]
+
+
+def test_a_save_that_has_failed_stops_the_next_step():
+    run = Run()
+    run.raise_if_failed.side_effect = [None, None, None, UserError("Cannot save")]
+    with pytest.raises(UserError, match="Cannot save"):
+        run.fit(9, cadence=Cadence(2, 9))
     assert len(run.lines) == run.dispatched == 3
 
 

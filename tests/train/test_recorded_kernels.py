@@ -41,12 +41,12 @@ def recorded(tmp_path):
 
 def test_a_resumed_run_keeps_its_kernels(started, tmp_path):
     assert fine_tune(copy_of(started, tmp_path))[-1]["step"] == 3
-    assert recorded(tmp_path) == (1, "cpu", "pallas_tpu_interpret")
+    assert recorded(tmp_path) == (2, "cpu", "pallas_tpu_interpret")
 
 
 def test_a_run_without_the_record_resumes_and_gains_one(started, tmp_path):
     assert fine_tune(copy_of(started, tmp_path, "kernels", "device_kind"))[-1]["step"] == 3
-    assert recorded(tmp_path) == (1, "cpu", "xla")
+    assert recorded(tmp_path) == (2, "cpu", "xla")
 
 
 def test_other_hardware_chooses_again_and_says_so(started, tmp_path, caplog):

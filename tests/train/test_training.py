@@ -28,7 +28,7 @@ from omni_jax.weights.lora import Lora
 from omni_jax.weights.random import write_random_weights
 from omni_jax.weights.run import SavedRun
 from omni_jax.weights.source import Source
-from tests.support import assert_trees_close, on_mesh, read_jsonl, text_chats, write_jsonl
+from tests.support import assert_trees_close, mock_bucket, on_mesh, read_jsonl, text_chats, write_jsonl
 
 CONSTANT = Optimizer(warmup_share=0, final_share=1)  # so that a run's first steps do not depend on its length
 
@@ -239,16 +239,7 @@ def test_the_schedule_warms_up_then_falls_to_its_floor():
 
 
 def test_metrics_reach_a_bucket_by_upload(tmp_path):
-    """The bucket is a mock: a folder under another name."""
-
-    def local(path):
-        return tmp_path / str(path).removeprefix("gs://")
-
-    with epath.testing.mock_epath(
-        exists=lambda _, path: local(path).exists(),
-        open=lambda real, path, mode: real(str(local(path)), mode),
-        makedirs=lambda _, path, **__: local(path).mkdir(parents=True, exist_ok=True),
-    ):
+    with mock_bucket(tmp_path):
         for first, last in ((1, 3), (3, 4)):
             with Reporter(epath.Path("gs://bucket/run"), first, last) as reporter:
                 for step in range(first, last + 1):

@@ -21,7 +21,7 @@ from omni_jax.weights.random import write_random_weights
 from omni_jax.weights.run import SavedRun
 from tests.goldens.family import CONFIGS, write_sibling, write_side_files
 from tests.goldens.ours import assert_same_scores, largest_gap, load_float32, scores
-from tests.support import CHECKPOINT, REFERENCE, read_jsonl
+from tests.support import CHECKPOINT, REFERENCE, edit_json, read_jsonl
 from tests.weights.runs import assert_same_bits, read_tensors, write_run, write_variant
 
 ROUTER_BIAS = "language_model.backbone.layers.1.mixer.gate.e_score_correction_bias"
@@ -33,17 +33,23 @@ def exported(model, output, **settings):
     return output
 
 
-def test_import_then_export_gives_the_same_bits_and_side_files_and_runs_no_code(tmp_path):
+def test_import_then_export_gives_the_same_bits_and_side_files_and_runs_no_code(tmp_path, caplog):
     source = shutil.copytree(CHECKPOINT, tmp_path / "source")
     source.chmod(0o755)
-    for name in ("modeling.py", "radio/layers.py", ".git/HEAD", "pytorch_model.bin", "run/run.json"):
+    own = {"modeling.py", "radio/layers.py", "evs.py", "mapped.py", "LICENSE"}
+    private = {".env", "chats.jsonl", "keys.json", "upload.py", "radio/notes.txt", "pytorch_model.bin"}
+    for name in (*own, *private, ".git/HEAD", "run/run.json", "../home/secret.py"):
         (source / name).parent.mkdir(exist_ok=True)
         (source / name).write_text("raise SystemExit")
+    (source / "linked").symlink_to(tmp_path / "home")
+    (source / "modeling.py").write_text("from .radio.layers import A\nfrom . import evs\nfrom .linked import secret")
+    edit_json(source / "processor_config.json", auto_map={"AutoProcessor": "mapped.Processor"})
     launch.export.main(["--model", str(source), "--output", str(output := tmp_path / "new" / "export")])
 
     assert_same_bits(read_tensors(output), read_tensors(CHECKPOINT))
     files = {str(path.relative_to(output)) for path in output.rglob("*") if path.is_file()}
-    assert files == {path.name for path in CHECKPOINT.iterdir()} | {"modeling.py", "radio/layers.py"}
+    assert files == {path.name for path in CHECKPOINT.iterdir()} | own | {"processor_config.json"}
+    assert all(name in caplog.text for name in (*private, "linked/", "run/"))
     assert all((output / name).read_bytes() == (source / name).read_bytes() for name in files if "safet" not in name)
     assert read_json(output / INDEX) == read_json(source / INDEX)
     assert len({(output / name).stat().st_mode for name in files}) == 1
@@ -113,7 +119,7 @@ def test_a_large_file_is_split_and_never_held_whole(tmp_path):
 
 
 def test_a_failure_leaves_nothing_and_a_finished_export_is_never_overwritten(tmp_path, monkeypatch):
-    def fail_on_the_last(values, path):
+    def fail_on_the_last(values, path, metadata):
         assert not (tmp_path / "export").exists()
         if "00002-of" in path.name:
             raise OSError("No space left on device")
@@ -127,6 +133,13 @@ def test_a_failure_leaves_nothing_and_a_finished_export_is_never_overwritten(tmp
     for taken in (output, output / "config.json"):
         with pytest.raises(UserError, match="never overwrites"):
             exported(CHECKPOINT, taken)
+
+
+@pytest.mark.parametrize("format_", ["hf", "peft"])
+def test_weights_that_are_not_finite_are_not_exported(format_, tmp_path):
+    run = write_run(tmp_path / "run", lora=Lora(1, targets=("q_proj",)), change=lambda _, weight: weight + np.nan)
+    with pytest.raises(UserError, match=r"checkpoints/1 gives .*q_proj.* NaN"):
+        exported(run, tmp_path / "export", format=format_)
 
 
 def test_an_incomplete_source_is_not_exported(tmp_path):

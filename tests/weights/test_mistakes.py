@@ -4,9 +4,10 @@ import pytest
 
 from omni_jax.config import VisionConfig, read_json
 from omni_jax.errors import UserError
+from omni_jax.paths import absolute_path
 from omni_jax.weights.files import INDEX, weight_files
 from omni_jax.weights.lora import Lora
-from omni_jax.weights.source import Source, absolute_path
+from omni_jax.weights.source import Source
 from tests.support import CHECKPOINT, RELEASED
 
 
@@ -28,6 +29,13 @@ def test_an_index_without_a_map_is_refused_by_name(tmp_path):
     (tmp_path / INDEX).write_text("{}")
     with pytest.raises(UserError, match=r"index\.json has no `weight_map`"):
         weight_files(tmp_path)
+
+
+@pytest.mark.parametrize("text", ["[" * 2000 + "]" * 2000, "[" * 10**6, "[]", "", '{"llm_config": 3}'], ids=len)
+def test_a_config_that_is_no_config_is_refused_by_name(text, tmp_path):
+    (tmp_path / "config.json").write_text(text)
+    with pytest.raises(UserError, match=r"config\.json"):
+        Source.open(tmp_path)
 
 
 def test_an_unknown_vit_needs_only_its_sizes():

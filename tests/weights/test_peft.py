@@ -31,8 +31,8 @@ def merged(model):
     return dict(tuned_tensors(source, source.stored))
 
 
-def to_peft(model, output):
-    export(ExportSettings(model=str(model), output=str(output), format="peft"))
+def to_peft(model, output, layout="transformers"):
+    export(ExportSettings(model=str(model), output=str(output), format="peft", adapter_layout=layout))
     return output
 
 
@@ -64,6 +64,34 @@ def test_a_text_only_out_proj_travels_as_a_whole_weight(tmp_path):
     assert_same_bits(merged(to_peft(folder, tmp_path / "again")), merged(run))
     loaded = weights_of(load_float32(folder))["language.layers.0.mixer.out_proj.weight"]
     np.testing.assert_array_equal(loaded, merged(run)["language_model.backbone.layers.0.mixer.out_proj.weight"])
+
+
+@pytest.mark.parametrize("sibling", [None, "super"])
+def test_the_default_layout_is_vllms(sibling, tmp_path):
+    """vLLM 0.33 takes a pair of matrices for each expert and projection, and no whole weights."""
+    run = write_run(tmp_path / "run", write_sibling(tmp_path / "model", sibling) if sibling else CHECKPOINT, Lora(2))
+    folder = to_peft(run, tmp_path / "peft", layout=None)
+    values, expected = load_file(folder / ADAPTER_WEIGHTS), merged(run)
+    layers = {name.removesuffix(".weight").replace(".backbone.", ".model.") for name in expected}
+    layers = {layer.removeprefix("language_model.") if sibling else layer for layer in layers}
+    assert set(values) == {f"base_model.model.{layer}.lora_{factor}.weight" for layer in layers for factor in "AB"}
+    assert any(name.endswith("mixer.experts.3.up_proj.lora_A.weight") for name in values)
+    assert read_json(folder / ADAPTER_CONFIG)["modules_to_save"] is None
+    assert_same_bits(merged(folder), expected)
+
+
+def test_for_vllm_an_experts_other_projection_gets_zeros(tmp_path):
+    run = write_run(tmp_path / "run", lora=Lora(2, targets=("mixer.experts.*.up_proj",)))
+    ups, both = merged(run), merged(to_peft(run, tmp_path / "peft", "vllm"))
+    downs = {name: value.astype(np.float32) for name, value in read_tensors(CHECKPOINT).items() if name in both}
+    assert len(both) == 2 * len(ups)
+    assert_same_bits(both, downs | ups)
+
+
+def test_an_adapter_that_vllm_cannot_serve_is_laid_out_for_transformers(lora_run, peft_folder, tmp_path):
+    assert read_json(peft_folder / ADAPTER_CONFIG)["target_parameters"]
+    with pytest.raises(UserError, match="vLLM adapts only the language model"):
+        to_peft(lora_run, tmp_path / "peft", "vllm")
 
 
 def test_a_run_that_starts_from_an_adapter_exports_against_the_checkpoint(peft_folder, tmp_path):
