@@ -45,7 +45,8 @@ def place_columns(row: Json, layout: Layout, turns: Sequence[Turn], finder: Medi
     states_columns = not _MAIN_NAMES.isdisjoint(row)
     values = _take_columns(row, in_parts={part.kind for part in typed if isinstance(part, Media)})
     columns = {kind: [read_item(kind, value, finder, {}) for value in values[kind]] for kind in COLUMNS}
-    _take_span(row, columns)
+    if row:
+        _take_span(row, columns)
     if typed:
         tagged = [kind for kind in COLUMNS if columns[kind] and all(part.kind != kind for part in typed)]
         for kind in tagged:
@@ -53,7 +54,8 @@ def place_columns(row: Json, layout: Layout, turns: Sequence[Turn], finder: Medi
     elif layout.uses_tags or any(columns.values()) or (states_columns and not _has_lists(layout)):
         _slots_from_tags(turns, {kind: len(column) for kind, column in columns.items()}, required=layout.uses_tags)
     for kind, column in columns.items():
-        _fill(turns, kind, column)
+        if column or typed:
+            _fill(turns, kind, column)
 
 
 def _has_lists(layout: Layout) -> bool:
@@ -62,8 +64,10 @@ def _has_lists(layout: Layout) -> bool:
 
 def _take_columns(row: Json, in_parts: set[str]) -> dict[str, list[Any]]:
     """`in_parts` are the kinds of the media that the turns hold themselves."""
-    columns: dict[str, list[Any]] = {}
+    columns: dict[str, list[Any]] = {kind: [] for kind in COLUMNS}
     for kind, names in COLUMNS.items():
+        if _NAMES.isdisjoint(row):
+            break
         filled = {name: entries for name in names if name in row and (entries := _entries(row.pop(name)))}
         columns[kind] = first = next(iter(filled.values()), [])
         if any(entry not in first for entries in list(filled.values())[1:] for entry in entries):

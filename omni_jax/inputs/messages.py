@@ -10,7 +10,7 @@ from omni_jax.errors import UserError
 from omni_jax.inputs.fields import expect, first_of, is_empty, refuse_rest, take, without_nulls
 from omni_jax.inputs.finder import MediaFinder
 from omni_jax.inputs.items import read_item
-from omni_jax.inputs.reasoning import opened, split_reasoning
+from omni_jax.inputs.reasoning import opened, split_reasoning, untagged
 from omni_jax.inputs.source import MEDIA_KINDS, Media
 from omni_jax.inputs.tools import read_call, read_calls, require_finished
 
@@ -131,7 +131,7 @@ def _read_other_keys(fields: Json, turn: Turn) -> None:
     turn.name = expect(take(fields, "name", "tool_name") or "", str, "`name`")
     if turn.role == "assistant":
         reasoning = take(fields, "reasoning_content", "reasoning", "thinking")
-        turn.reasoning = expect(reasoning or "", str, "`reasoning_content`")
+        turn.reasoning = untagged(expect(reasoning or "", str, "`reasoning_content`"))
         if calls := take(fields, "tool_calls", "function_call"):
             turn.calls += read_calls(calls)
     elif turn.role == "tool":
@@ -215,7 +215,7 @@ def _read_part(name: str, fields: Json, turn: Turn, finder: MediaFinder) -> None
         if turn.text.strip():
             raise UserError("its reasoning follows some of its text, and a reply reasons first")
         reasoning = expect(take(fields, "text", "value", name), str, "a part's reasoning")
-        turn.reasoning = _paragraphs(turn.reasoning, reasoning)
+        turn.reasoning = _paragraphs(turn.reasoning, untagged(reasoning))
     elif name == "tool_use" and is_reply:
         return turn.calls.append(read_call(fields))
     elif name == "tool_call" and is_reply:

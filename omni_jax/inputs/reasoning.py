@@ -22,7 +22,13 @@ def split_reasoning(text: str) -> tuple[str, str]:
     return reasoning.strip(), answer.lstrip()
 
 
+def untagged(reasoning: str) -> str:
+    """Reasoning that is stated apart gets its tags from the template."""
+    bare = reasoning.strip().removeprefix(THINK).removesuffix(END_THINK).strip()
+    return reasoning if bare and bare == reasoning.strip() else bare
+
+
 def has_reasoning(message: Json) -> bool:
     if message["role"] != "assistant":
         return False
-    return bool(message.get("reasoning_content", "").strip() or split_reasoning(message["content"])[0])
+    return bool(message.get("reasoning_content") or split_reasoning(message["content"])[0])

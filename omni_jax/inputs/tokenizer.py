@@ -1,5 +1,6 @@
 """The checkpoint's tokenizer, with a way to keep users' text from becoming control tokens."""
 
+import functools
 import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
@@ -14,6 +15,8 @@ PLAIN = "\ud800"
 _MARKUP = re.compile(
     r"<\|.+\|>|<SPECIAL_\d+>|</?(think|tool_call|tool_response|img|image|video|so_start|so_embedding|so_end)>"
 )
+_PARALLEL_CHARACTERS = 2048  # for less, waking the library's threads takes longer than the work
+_KEPT_CHARACTERS = 16  # the stretches between a template's control tokens are short, and the same in every row
 
 
 class Tokenizer:
@@ -30,6 +33,7 @@ class Tokenizer:
         self.whole.encode_special_tokens = True  # as their characters: `encode` itself gives the live ones their ids
         self.whole.no_truncation()
         self.whole.no_padding()
+        self._kept = functools.lru_cache(1024)(self._plain)
         self._control_pattern = live_pattern(self.controls)
         self._openers = re.compile(f"[{re.escape(''.join({'<', *(text[0] for text in self.controls)}))}]")
 
@@ -49,12 +53,20 @@ class Tokenizer:
         """The ids that the tokenizer gives the whole text, but with escaped control strings as characters."""
         pieces = self._control_pattern.split(text)
         stretches = [piece.replace(PLAIN, "") for piece in pieces[::2]]
-        first, *others = self.whole.encode_batch_fast(stretches, add_special_tokens=False)
-        ids = first.ids
+        if len(text) < _PARALLEL_CHARACTERS:
+            first, *others = (
+                self._kept(one) if len(one) <= _KEPT_CHARACTERS else self._plain(one) for one in stretches
+            )
+        else:
+            first, *others = (one.ids for one in self.whole.encode_batch_fast(stretches, add_special_tokens=False))
+        ids = list(first)
         for control, stretch in zip(pieces[1::2], others, strict=True):
             ids.append(self.controls[control])
-            ids += stretch.ids
+            ids += stretch
         return ids
+
+    def _plain(self, text: str) -> list[int]:
+        return self.whole.encode_batch_fast([text], add_special_tokens=False)[0].ids  # `encode` also finds offsets
 
     def decode(self, ids: Iterable[int]) -> str:
         return self.whole.decode([int(id_) for id_ in ids], skip_special_tokens=False)

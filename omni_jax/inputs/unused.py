@@ -1,9 +1,13 @@
 """The fields of a row that no reader took. They are listed, unless they hold what the model should have seen."""
 
+import json
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+from PIL.Image import Image
 
 from omni_jax.config import Json
 from omni_jax.errors import UserError
@@ -48,7 +52,10 @@ def unused_columns(rest: Json, turns: Sequence[Turn], media: Sequence[Media], fi
 
 def _leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
     """The values that could be media, each with the keys that lead to it."""
-    if isinstance(value, str | bytes | Member):
+    if isinstance(value, str) and value.startswith(('{"', '["', "[{")):  # tables keep nested values as text
+        with suppress(ValueError):
+            value = json.loads(value)
+    if isinstance(value, str | bytes | Member | Image):
         yield key, value
     elif isinstance(value, dict):
         if value.get("array") is not None and "sampling_rate" in value:  # Hugging Face's decoded sound
@@ -62,7 +69,7 @@ def _leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _is_lost(key: str, value: Any, media: Sequence[Media], finder: MediaFinder) -> bool:
-    if isinstance(value, dict):
+    if isinstance(value, dict | Image):
         return True
     if not isinstance(value, str):
         is_media = isinstance(value, Member) or _SIGNATURE.match(value) or key.endswith(".bytes")

@@ -134,6 +134,7 @@ def test_a_reply_that_is_not_learned_is_context_and_no_answer():
         (EXCHANGE | {"image": PICTURE, "mask": OTHER}, "`mask` holds media"),
         (EXCHANGE | {"image": BYTES, "image_2": "absent.png"}, "`image_2` holds media"),
         (row(image=PICTURE) | {"image_path": OTHER}, "`image_path` holds media"),
+        (EXCHANGE | {"extra": json.dumps({"seen": [PICTURE]})}, "`extra.seen` holds media"),
         (gym(user("a"), metadata={"clip": SOUND}), "metadata.clip` holds media"),
     ],
 )
@@ -246,7 +247,11 @@ def test_earlier_reasoning_that_the_template_cannot_keep_makes_its_turn_context(
 
 @pytest.mark.parametrize("template", [REFERENCE_TEMPLATE, REASONING_TEMPLATE])
 def test_reasoning_in_the_text_follows_one_think_tag(template):
-    for fields in ("think-unopened", messages(user("2+2?"), reply("<think>\nAdd them.\n</think>\n4"))):
+    tagged = "<think>\nAdd them.\n</think>\n"
+    for fields in (
+        "think-unopened",
+        *(messages(user("a"), one) for one in (reply(f"{tagged}4"), reply("4", thinking=tagged))),
+    ):
         assert seen(fields, template)[0].endswith("assistant\n<think>\nAdd them.\n</think>\n4<|im_end|>\n")
 
 
