@@ -82,7 +82,9 @@ class RowReader:
     def example(self, chat: Chat) -> Example:
         example = self.processor.prepare(chat, self.limits, generation_prompt=self.generation_prompt)
         if self.need_targets and not example.loss_mask.any():
-            raise UserError("the chat has no assistant reply to learn from")
+            has_replies = any(message["role"] == "assistant" for message in chat.messages)
+            cause = ": its replies are context, by their weight, their place or reasoning that the template drops"
+            raise UserError(f"the chat has no assistant reply to learn from{cause * has_replies}")
         return example
 
     def blame(self, place: Place, cause: str) -> str:

@@ -11,10 +11,11 @@ from omni_jax.inputs.columns import place_columns
 from omni_jax.inputs.fields import expect, expect_nested, first_of, take, without_nulls, without_path
 from omni_jax.inputs.finder import MediaFinder
 from omni_jax.inputs.layouts import take_layout
-from omni_jax.inputs.messages import Turn, in_call_order, read_turns
+from omni_jax.inputs.messages import read_turns
 from omni_jax.inputs.reasoning import END_THINK, has_reasoning
 from omni_jax.inputs.source import Media
 from omni_jax.inputs.tools import take_tools, typed_call
+from omni_jax.inputs.turns import Turn, in_call_order
 from omni_jax.inputs.unused import unused_columns
 
 

@@ -11,8 +11,9 @@ from omni_jax.errors import UserError
 from omni_jax.inputs.finder import MediaFinder
 from omni_jax.inputs.items import is_frame, kind_by_extension, read_item, with_span
 from omni_jax.inputs.layouts import Layout
-from omni_jax.inputs.messages import MEDIA_ROLES, Slot, Turn
+from omni_jax.inputs.messages import MEDIA_ROLES
 from omni_jax.inputs.source import AUDIO, IMAGE, MEDIA_TAGS, VIDEO, Media
+from omni_jax.inputs.turns import Slot, Turn
 
 COLUMNS = {
     IMAGE: ("images", "image", "imgs", "img"),

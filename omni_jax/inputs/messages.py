@@ -1,9 +1,7 @@
 """Messages, in any of their spellings, as turns. Each key is understood, or the row is bad."""
 
-import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from omni_jax.config import Json
 from omni_jax.errors import UserError
@@ -11,8 +9,9 @@ from omni_jax.inputs.fields import expect, first_of, is_empty, refuse_rest, take
 from omni_jax.inputs.finder import MediaFinder
 from omni_jax.inputs.items import read_item
 from omni_jax.inputs.reasoning import opened, split_reasoning, untagged
-from omni_jax.inputs.source import MEDIA_KINDS, Media
+from omni_jax.inputs.source import MEDIA_KINDS
 from omni_jax.inputs.tools import read_call, read_calls, require_finished
+from omni_jax.inputs.turns import Slot, Turn, is_one_reply, join_reply, paragraphs
 
 ROLES = ("system", "user", "assistant", "tool")
 MEDIA_ROLES = ("user", "tool")
@@ -24,60 +23,12 @@ _OTHER_ROLE_NAMES = {
     **dict.fromkeys(("function", "observation", "tool_response"), "tool"),
 }
 # OpenAI's, Axolotl's two, ms-swift's two and LLaMA-Factory's.
-WEIGHTS = ("weight", "train", "training", "loss", "loss_scale", "loss_weight")
+_WEIGHTS = ("weight", "train", "training", "loss", "loss_scale", "loss_weight")
 _TEXT_TYPES = ("text", "input_text", "output_text")
 _REASONING_TYPES = ("reasoning", "thinking", "reasoning_text", "summary_text")
 _MEDIA_TYPES = {name: kind for kind in MEDIA_KINDS for name in (kind, f"{kind}_url", f"input_{kind}")}
 PART_SOURCE_KEYS = (*_MEDIA_TYPES, "url", "path")
 _BOOKKEEPING = ("id", "cache_control", "signature")
-
-
-class Slot(NamedTuple):
-    """A media part whose source is in one of the row's columns."""
-
-    kind: str
-    place: int | None = None  # by default the next
-
-
-type Part = str | Media | Slot
-
-
-@dataclass(slots=True)
-class Turn:
-    role: str
-    parts: list[Part] = field(default_factory=list)
-    reasoning: str = ""
-    calls: list[Json] = field(default_factory=list)
-    name: str = ""  # of the speaker, or of the tool that answers
-    call_id: Any = None  # of the call that a result answers
-    learned: bool | None = None  # None where the row does not say
-    continues: bool = False  # a call that is stated apart from the reply before it
-
-    @property
-    def text(self) -> str:
-        return "".join([part for part in self.parts if isinstance(part, str)])
-
-    @property
-    def has_media(self) -> bool:
-        return not all(isinstance(part, str) for part in self.parts)
-
-    def message(self) -> Json:
-        """As the chat template takes it."""
-        # The released template prints a list as its Python repr in all but user turns.
-        message: Json = {"role": self.role, "content": self.text}
-        if self.has_media:
-            message["content"] = [
-                {"type": "text", "text": part} if isinstance(part, str) else {"type": part.kind} for part in self.parts
-            ]
-        if self.reasoning:
-            message["reasoning_content"] = self.reasoning
-        if self.calls:
-            message["tool_calls"] = self.calls
-        if self.name:
-            message["name"] = self.name
-        if self.call_id is not None:
-            message["tool_call_id"] = self.call_id
-        return message
 
 
 def is_reply(raw: Any) -> bool:
@@ -93,8 +44,8 @@ def read_turns(messages: Sequence[Any], finder: MediaFinder, prompt_length: int 
     for at, message in enumerate(messages):
         try:
             for turn in _read_message(without_nulls(expect(message, dict, "it")), finder):
-                if turn.role == "assistant" and turns and _is_one_reply(turns[-1], turn):
-                    _join(turns[-1], turn)
+                if turn.role == "assistant" and turns and is_one_reply(turns[-1], turn):
+                    join_reply(turns[-1], turn)
                 else:
                     turns.append(turn)
                 if at < prompt_length and turns[-1].learned is None:
@@ -143,7 +94,7 @@ def _read_other_keys(fields: Json, turn: Turn) -> None:
 
 
 def _take_weight(fields: Json) -> bool | None:
-    weights = {name: fields.pop(name) for name in WEIGHTS if name in fields}
+    weights = {name: fields.pop(name) for name in _WEIGHTS if name in fields}
     for name, weight in weights.items():
         if weight not in (0, 1):
             raise UserError(f"its `{name}` is {weight!r:.60}; a message is learned (1 or true) or not (0 or false)")
@@ -215,7 +166,7 @@ def _read_part(name: str, fields: Json, turn: Turn, finder: MediaFinder) -> None
         if turn.text.strip():
             raise UserError("its reasoning follows some of its text, and a reply reasons first")
         reasoning = expect(take(fields, "text", "value", name), str, "a part's reasoning")
-        turn.reasoning = _paragraphs(turn.reasoning, untagged(reasoning))
+        turn.reasoning = paragraphs(turn.reasoning, untagged(reasoning))
     elif name == "tool_use" and is_reply:
         return turn.calls.append(read_call(fields))
     elif name == "tool_call" and is_reply:
@@ -225,10 +176,6 @@ def _read_part(name: str, fields: Json, turn: Turn, finder: MediaFinder) -> None
     else:
         raise UserError(f"the part type {name!r:.60} is not understood in a message of the role {turn.role}")
     refuse_rest(fields, f"a {name} part", _BOOKKEEPING)
-
-
-def _paragraphs(first: str, second: str) -> str:
-    return f"{first}\n\n{second}" if first and second and first != second else first or second
 
 
 def _settle_reasoning(turn: Turn) -> None:
@@ -241,51 +188,3 @@ def _settle_reasoning(turn: Turn) -> None:
     if turn.reasoning and inline not in ("", turn.reasoning.strip()):
         raise UserError("it has one reasoning in its text and another beside it")
     turn.parts = [answer if turn.reasoning else text]
-
-
-def _is_one_reply(first: Turn, second: Turn) -> bool:
-    """Some layouts state a reply's reasoning, its text and each of its calls as a message of its own."""
-    if first.role != "assistant":
-        return False
-    inline, answer = split_reasoning(first.text)
-    return second.continues or bool((first.reasoning or inline) and not answer.strip() and not first.calls)
-
-
-def _join(first: Turn, second: Turn) -> None:
-    if {first.learned, second.learned} == {True, False}:
-        raise UserError("it goes on with the reply before it, but with another weight")
-    inline, answer = split_reasoning(second.text)
-    if inline or second.reasoning:
-        earlier, said = split_reasoning(first.text)
-        first.reasoning = _paragraphs(first.reasoning or earlier, second.reasoning or inline)
-        first.parts = [said]
-    first.parts.append(answer)
-    first.calls += second.calls
-    first.name = first.name or second.name
-    first.learned = second.learned if first.learned is None else first.learned
-
-
-def in_call_order(turns: Sequence[Turn]) -> list[Turn]:
-    """Templates show neither ids nor names, so only its place tells which call a result answers."""
-    ordered: list[Turn] = []
-    for are_results, group in itertools.groupby(turns, lambda turn: turn.role == "tool"):
-        run = list(group)
-        ordered += _ordered_results(run, ordered[-1] if ordered else Turn("user")) if are_results else run
-    return ordered
-
-
-def _ordered_results(results: list[Turn], reply: Turn) -> list[Turn]:
-    ids, names = [call.get("id") for call in reply.calls], [call["function"]["name"] for call in reply.calls]
-    places: list[int] = []
-    for result in results:
-        matching = [
-            place
-            for place, (id_, name) in enumerate(zip(ids, names, strict=True))
-            if (not id_ or not result.call_id or id_ == result.call_id) and result.name in ("", name)
-        ]
-        # Some traces have their calls in the reply's text.
-        if not matching and (reply.calls or result.name not in reply.text):
-            called = " ".join(str(key) for key in (result.name, result.call_id) if key)
-            raise UserError(f"a tool's result answers {called!r:.80}, which the reply before it does not call")
-        places.append(next((place for place in matching if place not in places), max(matching, default=0)))
-    return [result for _, result in sorted(zip(places, results, strict=True), key=lambda pair: pair[0])]

@@ -116,7 +116,7 @@ class ChatTemplate:
         kept if the template can do that; otherwise the reply becomes context.
         """
         for name in chat.chat_template_kwargs:
-            if name not in _THINKING_OPTIONS and str(name) not in self.text:
+            if name not in _THINKING_OPTIONS and str(name) not in str(self.text):
                 raise UserError(f"the chat template does not read `{name!s:.60}` of `chat_template_kwargs`")
         if self._adds_think_tags and any(THINK in message["content"] for message in chat.messages):
             chat = replace(chat, messages=tuple(map(_with_reasoning_apart, chat.messages)))

@@ -15,8 +15,8 @@ from omni_jax.inputs.archive import Member
 from omni_jax.inputs.fields import LEAVE_OUT, is_empty
 from omni_jax.inputs.finder import MediaFinder
 from omni_jax.inputs.items import file_name, kind_by_extension
-from omni_jax.inputs.messages import Turn
 from omni_jax.inputs.source import AUDIO, MEDIA_KINDS, VIDEO, Media
+from omni_jax.inputs.turns import Turn
 
 _LONGEST_NAME = 2048
 _MEDIA_WORD = "(image|img|picture|photo|screenshot|video|frame|audio|sound|speech|wav)s?"
@@ -29,7 +29,8 @@ _ENCODED = re.compile(
 _SIGNATURE = re.compile(
     rb"\xff[\xd8\xfb\xf3\xf1]|\x89PNG|GIF8|BM|II\*\0|MM\0\*|RIFF|FORM|fLaC|OggS|ID3|\x1aE\xdf\xa3|....ftyp", re.DOTALL
 )
-_FOR_REWARDS = ("answer", "expected_answer", "solution", "ground_truth")  # which may well be a file's name
+# Not meant for the model, though they may well name a file.
+_FOR_REWARDS = ("answer", "expected_answer", "solution", "ground_truth", "verifier_metadata")
 _PLACEHOLDERS = ("<bbox>", "<ref-object>")  # ms-swift fills them from `objects`
 
 
