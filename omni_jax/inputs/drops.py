@@ -62,7 +62,9 @@ class Drops:
             return text
 
         messages = [_stand_in(form, functools.partial(mark, place)) for place, form in enumerate(forms)]
-        variables = json.loads(options) | ({"tools": [_stand_in_tool(mark(None, "tools"))]} if has_tools else {})
+        variables = json.loads(options) | (
+            {"tools": [_stand_in_tool(functools.partial(mark, None))]} if has_tools else {}
+        )
         found = set(re.findall(r"mark\d+kram", self._render(messages, prompt, variables)))
         return tuple(drop for text, drop in marks.items() if text not in found)
 
@@ -94,9 +96,10 @@ def _stand_in(form: Form, mark: Callable[[str], str]) -> Json:
     return message
 
 
-def _stand_in_tool(name: str) -> Json:
-    parameters = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
-    return {"type": "function", "function": {"name": name, "description": "A tool.", "parameters": parameters}}
+def _stand_in_tool(mark: Callable[[str], str]) -> Json:
+    function: Json = {"name": mark("tools"), "description": mark("tools' descriptions")}
+    properties = {mark("tools' parameters"): {"type": "string", "description": "A key."}}
+    return {"type": "function", "function": function | {"parameters": {"type": "object", "properties": properties}}}
 
 
 def require_texts(messages: Sequence[Json], rendered: str) -> None:
