@@ -67,7 +67,7 @@ def test_data_that_is_edited_mid_run_stops_the_loader_and_is_named(three, edit):
     elif edit == "deleted":
         path.unlink()
     else:
-        path.write_text(text.replace("red", "tan" if edit == "same size" else "green"))
+        path.write_text(text.replace('"role": ', '"role" :' if edit == "same size" else '"role":'))
     with pytest.raises(DataChanged, match=re.escape(str(path))), loader(three, rows=1, seed=None) as steps:
         next(steps)
 
