@@ -69,7 +69,10 @@ def refuse_rest(fields: Json, what: str, bookkeeping: Sequence[str] = ()) -> Non
     """Refuse the keys that no reader took, apart from those that say nothing to a model."""
     for key, value in fields.items():
         if key not in bookkeeping and not is_empty(value):
-            raise UserError(f"{what} has `{key!s:.60}`, which is not understood; {LEAVE_OUT}")
+            raise UserError(
+                f"{what} has `{key!s:.60}`, which is not understood; "
+                "to leave it out, give its path to --ignore_fields, as in messages.KEY or messages.content.KEY"
+            )
 
 
 def without_path(value: Any, path: Sequence[str]) -> Any:

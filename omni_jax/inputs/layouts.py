@@ -5,7 +5,16 @@ from typing import Any, NamedTuple
 
 from omni_jax.config import Json
 from omni_jax.errors import UserError
-from omni_jax.inputs.fields import LEAVE_OUT, expect, expect_nested, first_of, take, take_first, without_nulls
+from omni_jax.inputs.fields import (
+    LEAVE_OUT,
+    expect,
+    expect_nested,
+    first_of,
+    refuse_rest,
+    take,
+    take_first,
+    without_nulls,
+)
 from omni_jax.inputs.finder import MediaFinder
 from omni_jax.inputs.messages import is_reply
 from omni_jax.inputs.tools import as_tool
@@ -44,8 +53,6 @@ def take_layout(row: Json, finder: MediaFinder) -> Layout:
     else:
         fields = ", ".join(map(str, row)) or "none"
         raise UserError(f"the row has no `messages`, `conversations` or `prompt`; its fields are {fields:.200}")
-    if not layout.messages:
-        raise UserError("the row's list of messages is empty")
     return layout
 
 
@@ -86,9 +93,9 @@ def _pairs(row: Json, name: str, pairs: list[Any]) -> list[Any]:
         if system := fields.pop("system", None):
             messages.append(_turn("system", system))
         messages += [_turn("user", take(fields, "user", "human")), _turn("assistant", fields.pop("assistant", None))]
-        messages[-1] |= {key: value for key, value in fields.items() if key != "source"}  # read as the reply's keys
         if "source" in fields:  # the dataset that The Cauldron took the pair from
-            row[f"{name}.source"] = fields["source"]
+            row[f"{name}.source"] = fields.pop("source")
+        refuse_rest(fields, f"an entry of `{name}`")
     return messages
 
 

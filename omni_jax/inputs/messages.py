@@ -52,6 +52,8 @@ def read_turns(messages: Sequence[Any], finder: MediaFinder, prompt_length: int 
                     turns[-1].learned = False
         except UserError as error:
             raise UserError(f"message {at + 1}: {error}") from None
+    if not turns:
+        raise UserError("the row's list of messages is empty")
     return turns
 
 
@@ -59,7 +61,7 @@ def _read_message(fields: Json, finder: MediaFinder) -> list[Turn]:
     """One turn, unless the message also holds tools' results, as Anthropic's do."""
     kind = fields.pop("type", "message")
     if kind != "message":
-        return [_read_response_item(kind, fields, finder)]
+        return _read_response_item(kind, fields, finder)
     named = expect(take(fields, "role", "from"), str, "`role`").strip().lower()
     turn = Turn(_OTHER_ROLE_NAMES.get(named, named))
     if turn.role not in ROLES:
@@ -87,6 +89,8 @@ def _read_other_keys(fields: Json, turn: Turn) -> None:
             turn.calls += read_calls(calls)
     elif turn.role == "tool":
         turn.call_id = take(fields, "tool_call_id", "tool_use_id", "call_id")
+        if fields.get("is_error") is False:
+            del fields["is_error"]
     turn.learned = _take_weight(fields)
     if turn.learned and turn.role != "assistant":
         raise UserError(f"its weight asks to learn a {turn.role} message, and only replies are learned")
@@ -101,22 +105,19 @@ def _take_weight(fields: Json) -> bool | None:
     return all(weights.values()) if weights else None
 
 
-def _read_response_item(kind: Any, fields: Json, finder: MediaFinder) -> Turn:
+def _read_response_item(kind: Any, fields: Json, finder: MediaFinder) -> list[Turn]:
     """The items of OpenAI's Responses API that are no messages."""
     if kind == "function_call":
-        return Turn("assistant", learned=_take_weight(fields), calls=[read_call(fields)], continues=True)
+        return [Turn("assistant", learned=_take_weight(fields), calls=[read_call(fields)], continues=True)]
     if kind == "function_call_output":
-        turn = Turn("tool")
-        _read_content(fields.pop("output", ""), turn, finder)
-    elif kind == "reasoning":
-        turn = Turn("assistant")
-        whole, summary = fields.pop("content", None), fields.pop("summary", None)
-        _read_content(whole or summary, turn, finder)
-        fields["reasoning_content"] = turn.reasoning
-    else:
+        return [_read_result(fields, fields.pop("output", ""), finder)]
+    if kind != "reasoning":
         raise UserError(f"its type {kind!r:.60} is not one of message, reasoning, function_call, function_call_output")
-    _read_other_keys(fields, turn)
-    return turn
+    whole, summary = fields.pop("content", None), fields.pop("summary", None)
+    _read_other_keys(fields, turn := Turn("assistant"))
+    _read_content(whole or summary, turn, finder)
+    turn.reasoning, turn.parts = paragraphs(turn.reasoning, untagged(turn.text)), []
+    return [turn] if turn.reasoning or turn.calls else []
 
 
 def _read_content(content: Any, turn: Turn, finder: MediaFinder) -> list[Turn]:
@@ -132,18 +133,16 @@ def _read_content(content: Any, turn: Turn, finder: MediaFinder) -> list[Turn]:
         )
         name = expect(fields.pop("type", None), str, "a part's `type`").lower()
         if name == "tool_result" and turn.role in MEDIA_ROLES:
-            results.append(_read_result(fields, finder))
+            results.append(_read_result(fields, fields.pop("content", ""), finder))
         else:
             _read_part(name, fields, turn, finder)
     return results
 
 
-def _read_result(fields: Json, finder: MediaFinder) -> Turn:
+def _read_result(fields: Json, content: Any, finder: MediaFinder) -> Turn:
     result = Turn("tool")
-    if _read_content(fields.pop("content", ""), result, finder):
+    if _read_content(content, result, finder):
         raise UserError("a tool's result holds another")
-    if fields.get("is_error") is False:
-        del fields["is_error"]
     _read_other_keys(fields, result)
     return result
 

@@ -85,8 +85,8 @@ def _is_lost(key: str, value: Any, media: Sequence[Media], finder: MediaFinder) 
 def _is_lost_name(key: str, name: str, media: Sequence[Media], finder: MediaFinder) -> bool:
     kind = kind_by_extension(name)
     if not kind:  # an address need not end in an extension
-        is_address = name.startswith(("http://", "https://")) or ("/" in name and " " not in name and finder.has(name))
-        return bool(is_address and (_MEDIA_KEY.fullmatch(key) or (_LOCATION_KEY.fullmatch(key) and not media)))
+        is_for_media = _MEDIA_KEY.fullmatch(key) or (not media and _LOCATION_KEY.fullmatch(key))
+        return bool(is_for_media) and (name.startswith(("http://", "https://")) or finder.has(name))
     if " " in name and not (_MEDIA_KEY.fullmatch(key) or _LOCATION_KEY.fullmatch(key) or finder.has(name)):
         return False  # a sentence that ends in a file's name
     sources = [source for item in media for source in item.sources]
