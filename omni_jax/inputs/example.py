@@ -32,6 +32,7 @@ class Frame(NamedTuple):
 
     timestamp: int
     keyframe: int | None  # where to seek for it; None means decoding from the start
+    picture: "Source | None" = None  # its own file, in a video given as pictures; `timestamp` is then its number
 
 
 class Tile(NamedTuple):

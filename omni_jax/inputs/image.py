@@ -4,13 +4,14 @@ import math
 import struct
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from typing import IO, Any
 
 import numpy as np
 from jaxtyping import Real, UInt8
-from PIL import ExifTags, Image
-from PIL.TiffImagePlugin import BITSPERSAMPLE, TiffImageFile
+from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL.TiffImagePlugin import TiffImageFile
 
 from omni_jax.batch import MERGE, PATCHES_PER_TOKEN
 from omni_jax.config import VisionConfig
@@ -18,12 +19,16 @@ from omni_jax.inputs.example import Grid
 from omni_jax.inputs.source import Source, reading
 
 MAX_PIXELS = 128_000_000
+MAX_ASPECT = 10_000
 _HUGE_PIXELS = 32_000_000
 _STRIP_PIXELS = 2**17  # few enough to stay in cache
 _ONE_HUGE_IMAGE = threading.Lock()
 # What each EXIF orientation needs: the sideways ones a transpose, and then these flips.
 _SIDEWAYS = (5, 6, 7, 8)
 _FLIPPED_AXES = {2: (1,), 3: (0, 1), 4: (0,), 6: (1,), 7: (0, 1), 8: (0,)}
+_PREVIEW_OR_MASK, _WHITE_IS_ZERO = 0b101, 0  # values of a TIFF's tags
+_CAMERA_WHITES = (2**10 - 1, 2**12 - 1, 2**14 - 1)  # in 16-bit samples
+_OVERSHOOT = 0.25  # of white; resizing and sharpening leave floats a little outside their range
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is the limit here
 
@@ -73,11 +78,37 @@ def _orientation(image: Image.Image) -> int:
         return 1
 
 
+def _identify(file: str | IO[bytes]) -> Image.Image:
+    try:
+        return Image.open(file)
+    except UnidentifiedImageError:
+        import pillow_heif  # only HEIC photos need it
+
+        pillow_heif.register_heif_opener()
+        return Image.open(file)
+
+
+def _pages(image: TiffImageFile) -> int:
+    """Not counting previews and masks, which are marked as subfiles."""
+    pages = 1
+    for number in range(1, image.n_frames):
+        image.seek(number)
+        pages += not image.tag_v2.get(ExifTags.Base.NewSubfileType, 0) & _PREVIEW_OR_MASK
+    image.seek(0)
+    return pages
+
+
 @contextmanager
 def _open(source: Source) -> Iterator[Image.Image]:
-    with reading(source) as file, Image.open(file) as image:
+    with reading(source) as file, _identify(file) as image:
         if image.height * image.width > MAX_PIXELS:
             raise ValueError(f"it has {image.height * image.width:,} pixels, and the limit is {MAX_PIXELS:,}")
+        if max(image.size) > MAX_ASPECT * min(image.size):
+            raise ValueError(f"it is {image.width:,} x {image.height:,}, and the limit is {MAX_ASPECT:,} to 1")
+        if image.format == "EPS":
+            raise ValueError("it is a PostScript program; convert it to PNG")
+        if isinstance(image, TiffImageFile) and image.is_animated and (pages := _pages(image)) > 1:
+            raise ValueError(f"it is a TIFF of {pages:,} pages; give each page as an image of its own")
         yield image
 
 
@@ -120,16 +151,32 @@ def _on_white(image: Image.Image) -> UInt8[np.ndarray, "height width 3"]:
 
 
 def _deep_grey(image: Image.Image) -> Real[np.ndarray, "height width 3"]:
-    """16-bit and floating-point grey, which Pillow's conversion would clip at 255."""
+    """Grey of more than 8 bits, which Pillow's conversion would clip at 255."""
     grey = _by_strips(image, lambda strip: np.array(strip, np.float32))
     if not np.isfinite(grey).all():
         raise ValueError("it has pixels that are not finite")
-    white = 65535 if image.mode != "F" else 1 if grey.max() <= 1 else 255
-    if image.mode == "I" and isinstance(image, TiffImageFile) and image.tag_v2[BITSPERSAMPLE] == (32,):
-        if grey.max() > white:
-            raise ValueError(f"its 32-bit pixels exceed {white}, so its white is unknown")
-        white = 255 if grey.max() <= 255 else white
+    tags = image.tag_v2 if isinstance(image, TiffImageFile) else {}
+    darkest, brightest = grey.min(), grey.max()
+    white, overshoot = _white(image.mode, tags, brightest), _OVERSHOOT if image.mode == "F" else 0
+    if darkest < -overshoot * white or brightest > (1 + overshoot) * white:
+        raise ValueError(f"its pixels run from {darkest:g} to {brightest:g}, so its white is unknown")
     if "transparency" in image.info:
         grey[grey == image.info["transparency"]] = white
+    if tags.get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO:  # Pillow inverts only up to 8 bits
+        np.subtract(white, grey, out=grey)
     grey /= white / 255
     return np.broadcast_to(grey.clip(0, 255, out=grey)[..., None], (*grey.shape, 3))
+
+
+def _white(mode: str, tiff_tags: Mapping[int, Any], brightest: float) -> int:
+    """Pillow stretches other formats' integers to 16 bits, but leaves a TIFF's as they are stored."""
+    if mode == "F":  # floats and 32-bit integers state no range, so it is the smaller usual one if that holds them
+        return 1 if brightest <= 1 + _OVERSHOOT else 255
+    (bits,) = tiff_tags.get(ExifTags.Base.BitsPerSample, (16,))
+    if bits == 32:
+        return 255 if brightest <= 255 else 65535
+    (stated,) = tiff_tags.get(ExifTags.Base.MaxSampleValue, (0,))
+    if stated >= brightest and stated in _CAMERA_WHITES:
+        return stated
+    is_signed = bool(tiff_tags) and mode == "I"
+    return 2 ** (bits - is_signed) - 1

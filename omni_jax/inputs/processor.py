@@ -1,22 +1,24 @@
 """From a chat to an Example, with a checkpoint's own tokenizer and template. No media are decoded here."""
 
+import copy
 import functools
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
-from omni_jax.batch import Bucket
-from omni_jax.config import OmniConfig
+from omni_jax.batch import PATCHES_PER_TOKEN, Bucket
+from omni_jax.config import Json, OmniConfig
 from omni_jax.errors import UserError
 from omni_jax.inputs.adjust import Attachment, adjust
 from omni_jax.inputs.audio import audio_clips, same_sound
 from omni_jax.inputs.chat import Chat
-from omni_jax.inputs.example import Example, Item, Limits, Span, Still, count_tokens, measure
+from omni_jax.inputs.example import Example, Item, Limits, Span, Still, count_tokens, measure, round_up
 from omni_jax.inputs.image import image_grid, image_size
-from omni_jax.inputs.source import AUDIO, IMAGE, MEDIA_TAGS, VIDEO, Media
+from omni_jax.inputs.source import AUDIO, IMAGE, MEDIA_TAGS, Media, source_name
 from omni_jax.inputs.template import ChatTemplate
 from omni_jax.inputs.tiles import TiledImage
 from omni_jax.inputs.tokenizer import Tokenizer, live_pattern
@@ -28,6 +30,8 @@ _ANY_TAG = live_pattern(MEDIA_TAGS.values())
 
 
 class Processor:
+    _check_row: Callable[[Json], None] | None = None
+
     def __init__(
         self, folder: Path, config: OmniConfig, *, thinking: bool | None = None, template: str | None = None
     ) -> None:
@@ -51,19 +55,27 @@ class Processor:
             digest.update(file.read_bytes())
         return digest.hexdigest()
 
+    def with_row_check(self, check: Callable[[Json], None]) -> Self:
+        """A copy for which a row is also bad if `check` raises UserError. Its repr goes into the fingerprint."""
+        checking = copy.copy(self)
+        checking._check_row, checking.fingerprint = check, f"{self.fingerprint} {check!r}"
+        return checking
+
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`, control tokens included."""
         return self.tokenizer.decode(ids)
 
     def prepare(self, chat: Chat, limits: Limits, *, generation_prompt: bool = False) -> Example:
         """Tokenise a chat and lay out its media within `limits`. A bad row raises UserError."""
+        if self._check_row:
+            self._check_row(chat.row)
         chat = replace(chat, chat_template_kwargs=self._defaults | chat.chat_template_kwargs)
         chat = self.template.fitted(chat, generation_prompt)
         pieces = _ANY_TAG.split(self.template.render(chat, generation_prompt))
         texts, ordered = pieces[::2], _in_prompt_order(chat.media, tags=pieces[1::2])
         images = sum(item.kind == IMAGE for item in ordered)
         media: Sequence[Attachment] = [self._inspect(item, images) for item in ordered]
-        media = self._with_sound_tracks(media) if self.config.video_sound else media
+        media = self._with_sound_tracks(ordered, media) if self.config.video_sound else media
         encode = functools.cache(self.tokenizer.encode)  # shrinking images leaves the text as it is
 
         def lay_out(media: Sequence[Attachment]) -> tuple[list[int], list[Item], Bucket]:
@@ -82,25 +94,32 @@ class Processor:
 
     def _inspect(self, media: Media, images: int) -> Attachment:
         vision = self.config.vision
-        if media.kind == IMAGE and vision and vision.tiling:
-            return TiledImage(media.source, *image_size(media.source), vision.tiling.most)
-        if media.kind == IMAGE and vision:
-            return Still(media.source, image_grid(*image_size(media.source), vision, images), vision.prefix_tokens)
-        if media.kind == VIDEO and vision:
-            return sample_video(media.source, vision)
         if media.kind == AUDIO and self.config.audio:
-            return audio_clips(media.source)
-        raise UserError(f"the chat has {media.kind} input, but this model has no tower for it")
+            return audio_clips(media.source, media.start, media.end)
+        if media.kind == AUDIO or not vision:
+            raise UserError(f"the chat has {media.kind} input, but this model has no tower for it")
+        if media.kind == IMAGE and vision.tiling:
+            return TiledImage(media.source, *image_size(media.source), vision.tiling.most)
+        seen: Still | Video
+        if media.kind == IMAGE:
+            seen = Still(media.source, image_grid(*image_size(media.source), vision, images), vision.prefix_tokens)
+        else:
+            seen = sample_video(media, vision, self.config.frames)
+        if round_up(vision.prefix_tokens, PATCHES_PER_TOKEN) + seen.grid.patches > vision.longest_item:
+            raise UserError(f"{source_name(media.source)} is too long and thin for this model's vision tower")
+        return seen
 
-    def _with_sound_tracks(self, media: Sequence[Attachment]) -> list[Attachment]:
+    def _with_sound_tracks(self, given: Sequence[Media], media: Sequence[Attachment]) -> list[Attachment]:
         """A track that the chat also gives as audio is heard once."""
 
-        def with_track(video: Video) -> Video:
-            track = audio_clips(video.source)
-            given = any(same_sound(track, other) for other in media if isinstance(other, tuple))
-            return video if given else replace(video, sound=track)
+        def with_track(part: Media, video: Attachment) -> Attachment:
+            if not (isinstance(video, Video) and video.has_sound):
+                return video
+            track = audio_clips(video.source, part.start, part.end, may_end_early=True)
+            is_given = track and any(same_sound(track, other) for other in media if isinstance(other, tuple))
+            return video if is_given else replace(video, sound=track)
 
-        return [with_track(item) if isinstance(item, Video) and item.has_sound else item for item in media]
+        return list(map(with_track, given, media))
 
     def _outline(self, texts: Sequence[str], media: Sequence[Attachment]) -> tuple[str, list[Item]]:
         """The whole text with a single placeholder for each item, and those items."""

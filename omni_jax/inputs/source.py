@@ -19,8 +19,14 @@ type Source = Path | bytes | Member
 
 IMAGE, VIDEO, AUDIO = MEDIA_KINDS = ("image", "video", "audio")
 MEDIA_TAGS = {IMAGE: "<image>", VIDEO: "<video>", AUDIO: "<so_embedding>"}
-# Pillow reports some damaged files as SyntaxError or EOFError.
-_READ_ERRORS = (OSError, ValueError, SyntaxError, EOFError, av.FFmpegError, DecompressionBombError)
+# Pillow reports some damaged files as SyntaxError, EOFError or RuntimeError.
+_READ_ERRORS = (OSError, ValueError, SyntaxError, EOFError, RuntimeError, av.FFmpegError, DecompressionBombError)
+# FFmpeg's other readers draw text files as frames, or follow playlists and patterns to other files and hosts.
+_CONTAINERS = (
+    "mov,matroska,avi,flv,asf,mpeg,mpegts,mpegvideo,m4v,mxf,nut,ivf,yuv4mpegpipe,dv,rm,ogg,gif,apng,webp_anim,"
+    "wav,w64,aiff,au,caf,nistsphere,flac,ape,wv,tta,shn,mp3,aac,ac3,eac3,dts,amr"
+)
+_SPAN_TOLERANCE = 1.0  # seconds past a file's end; annotations are often rounded to whole seconds
 
 
 @dataclass(frozen=True)
@@ -60,12 +66,22 @@ def reading(source: Source) -> Iterator[str | IO[bytes]]:
 
 @contextmanager
 def open_container(source: Source) -> Iterator[InputContainer]:
-    options = {"protocol_whitelist": "file"}  # a playlist may name addresses, which reading a dataset must not fetch
+    options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "file"}
     with reading(source) as file:
         with open_bytes(source) as header:
             if header.read(12)[8:] == b"WAVE":  # searching its samples for another codec takes longer than reading them
                 options["max_probe_packets"] = "1"
             header.seek(0)
             require_whole(header)
-        with av.open(file, "r", container_options=options) as container:
+        try:
+            container = av.open(file, "r", container_options=options)
+        except (av.ArgumentError, av.InvalidDataError):
+            raise ValueError("it is damaged, or is not a video or a sound of a known format") from None
+        with container:
             yield container
+
+
+def require_span(start: float, end: float | None, duration: float) -> None:
+    if start >= duration or (end or 0) > duration + _SPAN_TOLERANCE:
+        span = f"from {start:g} s" + (f" to {end:g} s" if end else "")
+        raise ValueError(f"it lasts {duration:.2f} s, and the row asks for its span {span}")

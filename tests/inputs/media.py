@@ -8,10 +8,12 @@ import av
 import numpy as np
 from PIL import Image
 
-from omni_jax.config import OmniConfig
+from omni_jax.config import FrameRule, OmniConfig
 from omni_jax.inputs.chat import Chat
 from omni_jax.inputs.example import Limits
 from omni_jax.inputs.processor import Processor
+from omni_jax.inputs.source import VIDEO, Media
+from omni_jax.inputs.video import sample_video
 from tests.support import CHECKPOINT, REFERENCE, RELEASED
 
 CONFIG = OmniConfig.from_folder(CHECKPOINT)
@@ -37,6 +39,10 @@ def row(question="what", answer="red", **media):
 
 def prepare(chat, limits=ROOMY, using=None, **options):
     return (using or processor()).prepare(Chat.from_json(chat, REFERENCE), limits, **options)
+
+
+def sampled(source, **rule):
+    return sample_video(Media(VIDEO, source), CONFIG.vision, FrameRule(**rule))
 
 
 def write_image(path, width, height, seed=0):

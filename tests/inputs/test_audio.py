@@ -4,8 +4,9 @@ import pytest
 from transformers.audio_utils import mel_filter_bank
 
 from omni_jax.errors import UserError
-from omni_jax.inputs.audio import audio_clips, log_mel, read_audio, read_clips
+from omni_jax.inputs.audio import audio_clips, read_audio, read_clips
 from omni_jax.inputs.example import count_tokens
+from omni_jax.inputs.mel import log_mel
 from tests.inputs.media import write_wav
 
 

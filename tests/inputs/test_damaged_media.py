@@ -8,8 +8,8 @@ from PIL import Image
 from omni_jax.errors import UserError
 from omni_jax.inputs.audio import audio_clips
 from omni_jax.inputs.image import image_size, read_image
-from omni_jax.inputs.video import read_tubelets, sample_video
-from tests.inputs.media import CONFIG, prepare, row, write_video, write_wav
+from omni_jax.inputs.video import read_tubelets
+from tests.inputs.media import CONFIG, prepare, row, sampled, write_video, write_wav
 from tests.inputs.test_image import NOISE, saved
 from tests.inputs.test_saved_media import write_sound
 
@@ -41,7 +41,7 @@ def test_a_copied_cut_starts_at_its_first_decodable_frame(tmp_path):
         for packet in packets:
             packet.stream = stream
             container.mux(packet)
-    video = sample_video(cut, CONFIG.vision)
+    video = sampled(cut, fps=3)
     assert len(read_tubelets([tubelet for _, tubelet in video.tubelets(CONFIG.vision)], CONFIG.vision)) == 2
 
 
@@ -71,4 +71,4 @@ def test_a_live_recording_states_no_size(tmp_path):
     file = bytearray(write_video(tmp_path / "a.mkv", 4).read_bytes())
     at = file.index(b"\x18\x53\x80\x67") + 4
     file[at : at + 8] = b"\x01" + b"\xff" * 7
-    assert len(sample_video(bytes(file), CONFIG.vision).frames) == 4
+    assert len(sampled(bytes(file)).frames) == 4

@@ -10,7 +10,8 @@ import pytest
 
 from omni_jax.batch import FRAMES_PER_TOKEN
 from omni_jax.config import AudioConfig, read_json
-from omni_jax.inputs.audio import log_mel, read_audio
+from omni_jax.inputs.audio import read_audio
+from omni_jax.inputs.mel import log_mel
 from omni_jax.model.audio import AudioTower
 from omni_jax.model.layers import Execution
 from omni_jax.model.state import placed_shapes, with_weights
