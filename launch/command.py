@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from importlib import resources
 from importlib.resources.abc import Traversable
 from pathlib import Path
-from typing import Any, NoReturn, get_origin
+from typing import Any, NoReturn, get_args, get_origin
 
 import jax
 import yaml
@@ -81,7 +81,7 @@ def _list_flags(kind: Any, prefix: str = "--") -> Iterator[str]:
     for field in dataclasses.fields(kind):
         if dataclasses.is_dataclass(field.type):
             yield from _list_flags(field.type, f"{prefix}{field.name}.")
-        elif get_origin(field.type) is tuple:
+        elif tuple in map(get_origin, (field.type, *get_args(field.type))):
             yield prefix + field.name
 
 

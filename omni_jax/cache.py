@@ -1,5 +1,7 @@
 """The folder for what can be made again: compiled programs, indexes, unpacked tables and downloads."""
 
+import functools
+import hashlib
 import os
 import uuid
 from collections.abc import Iterator
@@ -21,6 +23,12 @@ def cache_draft(target: Path) -> Iterator[Path]:
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
+
+
+@functools.cache
+def code_digest(folder: Path) -> str:
+    """Of the modules in a folder of this package, so that what they made is not kept once they change."""
+    return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(folder.glob("*.py")))).hexdigest()
 
 
 def file_stamp(path: Path | bytes) -> tuple[int, int, int]:

@@ -16,6 +16,7 @@ from omni_jax.errors import require_positive
 from omni_jax.inputs.chat import Chat
 from omni_jax.inputs.processor import Processor
 from omni_jax.paths import absolute_path
+from omni_jax.rl.rewards import own_reward_failures
 
 log = logging.getLogger(__name__)
 
@@ -50,10 +51,12 @@ def check(settings: CheckSettings | RlCheckSettings) -> Survey:
     processor = _processor(settings, for_prompts)
     dataset = settings.dataset(processor)
     found = survey(settings.planner(dataset, settings.seed), processor, generation_prompt=for_prompts)
+    rewards = settings.reward_names if isinstance(settings, RlSettings) else ()
+    found.bad_rows += own_reward_failures(rewards, dataset)
     if settings.eval_data:
         held_out = settings.planner(settings.dataset(processor, settings.eval_data))
         more = survey(held_out, processor, generation_prompt=for_prompts)
-        found.bad_rows += more.bad_rows
+        found.bad_rows += more.bad_rows + own_reward_failures(rewards, held_out.dataset)
         found.unused += [name for name in more.unused if name not in found.unused]
     if settings.output:
         page = absolute_path(settings.output)

@@ -18,12 +18,14 @@ from omni_jax.model.state import weights_of
 from omni_jax.ops.workload import Workload
 from omni_jax.paths import absolute_path
 from omni_jax.rl.admission import admit
+from omni_jax.rl.grpo import Grpo
 from omni_jax.rl.trajectories import Trajectory, make_batch
+from omni_jax.rl.whole_batch import linear_loss, linearise
 from omni_jax.sharding import batch_shardings
 from omni_jax.train.checkpoints import Checkpoints, claim_run
 from omni_jax.train.resume import Progress, run_to_resume
 from omni_jax.train.step import Loss, cross_entropy, score_step
-from omni_jax.train.trainer import Trainer
+from omni_jax.train.trainer import Trainer, read_figures
 from omni_jax.weights.run import latest_step
 from omni_jax.weights.source import Source
 
@@ -37,14 +39,22 @@ class _PolicySettings(TrainSettings):
 class Policy:
     """`loss(logprobs, batch)` returns {"loss": a sum, ...}; a step divides each by its supervised tokens.
 
+    The loss always sees the whole batch. With `settings.accumulation`, that costs one more forward pass.
     Router biases stay fixed. With `settings.output`, `save` writes there and a new Policy resumes from there.
     """
 
     def __init__(self, settings: TrainSettings, loss: Loss = cross_entropy, temperature: float = 1.0) -> None:
         self.settings = settings
         self._engine: Engine | None = None
+        # Only the built-in losses are known to be sums over tokens, which micro-batches can share.
+        is_a_sum = loss is cross_entropy or type(loss) is Grpo
+        self._whole_batch_loss = None if is_a_sum or settings.accumulation == 1 else loss
         step = dataclasses.replace(
-            settings.step(), loss=loss, temperature=temperature, router_bias_rate=0.0, mtp_loss_weight=0.0
+            settings.step(),
+            loss=linear_loss if self._whole_batch_loss else loss,
+            temperature=temperature,
+            router_bias_rate=0.0,
+            mtp_loss_weight=0.0,
         )
         shared = {field.name: getattr(settings, field.name) for field in dataclasses.fields(TrainSettings)}
         with open_session(_PolicySettings(**shared), settings.recompute, for_prompts=True) as self.session:
@@ -105,7 +115,12 @@ class Policy:
                 raise UserError(
                     f"accumulation {self.settings.accumulation} does not divide {len(batch.token_ids)} rows."
                 )
-            figures = self.trainer.step(self._admit(batch), learning_rate)
+            batch, own_figures = self._admit(batch), dict[str, jax.Array]()
+            if loss := self._whole_batch_loss:
+                step = self.trainer.definition
+                slopes, own_figures = linearise(self.trainer.model, batch, loss, step.temperature, step.accumulation)
+                batch = dataclasses.replace(batch, values={"slopes": slopes})
+            figures = self.trainer.step(batch, learning_rate) | read_figures(own_figures)
         self.steps += 1
         return figures
 

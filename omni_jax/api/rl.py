@@ -18,7 +18,7 @@ from omni_jax.inputs.processor import Processor
 from omni_jax.model.state import with_weights
 from omni_jax.ops.workload import Workload
 from omni_jax.rl.grpo import Grpo
-from omni_jax.rl.rewards import load_reward
+from omni_jax.rl.rewards import AnswerCheck, load_reward
 from omni_jax.rl.rollouts import Rollouts
 from omni_jax.sharding import filled_rows
 from omni_jax.train.loop import Figures, Work
@@ -30,8 +30,8 @@ from omni_jax.weights.source import Source
 
 @dataclass(frozen=True, kw_only=True)
 class RlSettings(SamplingSettings, TrainSettings):
-    reward: str | None = None
-    """exact_match, multiple_choice, number, or MODULE:FUNCTION taking (reply, row)."""
+    reward: tuple[str, ...] | str | None = None
+    """exact_match, multiple_choice, number, or MODULE:FUNCTION taking (reply, row). Several add up."""
     grpo: Grpo = field(default_factory=Grpo)
     batch_size: int = 64
     """Replies a step, one a row."""
@@ -55,6 +55,10 @@ class RlSettings(SamplingSettings, TrainSettings):
         if required(self.max_new_tokens, "max_new_tokens") >= required(self.seq_len, "seq_len"):
             raise UserError(f"--max_new_tokens {self.max_new_tokens} leaves a prompt none of --seq_len {self.seq_len}.")
 
+    @property
+    def reward_names(self) -> tuple[str, ...]:
+        return (self.reward,) if isinstance(self.reward, str) else tuple(self.reward or ())
+
     def workload(self, source: Source) -> Workload:
         slots = min(self.slots, self.batch_size)
         return dataclasses.replace(super().workload(source), slots=slots, prefill_chunk=self.prefill_chunk)
@@ -72,6 +76,7 @@ class RlSettings(SamplingSettings, TrainSettings):
         return TrainSettings(**shared)
 
     def dataset(self, processor: Processor, data: str | None = None) -> Dataset:
+        processor = processor.with_row_check(AnswerCheck(self.reward_names))
         return read_dataset(self._for_prompts(), processor, data, need_targets=False, generation_prompt=True)
 
     def planner(self, dataset: Dataset, seed: int | None = None) -> Planner:
@@ -81,7 +86,7 @@ class RlSettings(SamplingSettings, TrainSettings):
 
 def reinforce(settings: RlSettings) -> list[Figures]:
     """Raise a reward with GRPO. Returns the lines of metrics.jsonl."""
-    reward = load_reward(required(settings.reward, "reward"))
+    rewards = [load_reward(name) for name in required(settings.reward_names or None, "reward")]
     with open_run(settings, for_prompts=True) as session:
         planner = settings.planner(settings.dataset(session.processor), settings.seed)
         held_out = settings.dataset(session.processor, settings.eval_data) if settings.eval_data else None
@@ -101,7 +106,7 @@ def reinforce(settings: RlSettings) -> list[Figures]:
             engine = settings.engine(
                 session, trainer.model, slots=min(settings.slots, settings.batch_size), longest_prompt=longest
             )
-            started.append(Rollouts(trainer, engine, sampling, reward, settings.grpo, reference))
+            started.append(Rollouts(trainer, engine, sampling, rewards, settings.grpo, reference))
             rows = filled_rows(settings.batch_size, session.mesh, settings.accumulation)
             # Loading the prompts ahead finds broken files, on which all hosts then agree.
             with Loader(planner, session.config, session.mesh, progress.position) as prompts:
@@ -109,11 +114,11 @@ def reinforce(settings: RlSettings) -> list[Figures]:
                     prompts, planner.dataset, progress.step, rows, settings.limits(session.config).tokens
                 )
 
-        evaluator = (lambda *_: started[0].evaluate(held_out)) if held_out else None
+        evaluator = (lambda *_: started[0].evaluate(settings.planner(held_out))) if held_out else None
         identity = {
             "--grpo.group_size": settings.grpo.group_size,
             "--grpo.shuffle_rewards": settings.grpo.shuffle_rewards,
             "--max_new_tokens": settings.max_new_tokens,
-            "--reward": settings.reward,
+            "--reward": " + ".join(settings.reward_names),
         }
         return run_training(settings, session, settings.step(), planner, feed, evaluator, identity)

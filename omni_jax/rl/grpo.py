@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -13,7 +14,11 @@ from omni_jax.train.step import Metrics
 
 @dataclass(frozen=True)
 class Grpo:
-    """The objective."""
+    """The objective. It reads the values `advantages` and, with a KL term, `reference_logprobs`.
+
+    `old_logprobs` are the trainer's own, from before the first update on these replies; without them this update is the
+    first. `sampler_logprobs` are those that the replies were drawn with, which rounding makes a little different.
+    """
 
     group_size: int = 8
     """Replies to each prompt. It must divide the batch size."""
@@ -24,14 +29,19 @@ class Grpo:
     """Of the divergence from the starting weights, which then stay in memory too."""
     shuffle_rewards: bool = False
     """A control: learn from rewards dealt out at random. The logged reward should then stay flat."""
+    sampler_cap: float = 2.0
+    """A token is weighted by the trainer's probability over the sampler's, up to this."""
 
     def __post_init__(self) -> None:
         if self.group_size < 2 or not min(self.clip_low, self.clip_high, self.kl_weight) >= 0:
             raise UserError("--grpo.group_size must be at least 2, and the clips and kl_weight must not be negative.")
+        if not self.sampler_cap >= 1:
+            raise UserError(f"--grpo.sampler_cap is {self.sampler_cap}; it must be at least 1.")
 
     @property
     def value_names(self) -> tuple[str, ...]:
-        return ("advantages", "old_logprobs", *(["reference_logprobs"] if self.kl_weight else []))
+        """Of `rl`'s batches."""
+        return ("advantages", "sampler_logprobs", *(["reference_logprobs"] if self.kl_weight else []))
 
     def advantages(self, rewards: Float[np.ndarray, " samples"]) -> Float[np.ndarray, " samples"]:
         """Standardised within each group. Equal rewards give zeros."""
@@ -43,13 +53,16 @@ class Grpo:
         def masked(values: Array) -> Array:
             return jnp.where(batch.loss_mask, values, 0)
 
-        advantages, gap = masked(batch.values["advantages"]), masked(logprobs - batch.values["old_logprobs"])
-        ratio = jnp.exp(gap)
+        old = batch.values.get("old_logprobs", jax.lax.stop_gradient(logprobs))
+        sampled = batch.values.get("sampler_logprobs", old)
+        weights = jnp.minimum(jnp.exp(masked(old - sampled)), self.sampler_cap)
+        advantages = weights * masked(batch.values["advantages"])
+        ratio = jnp.exp(masked(logprobs - old))
         clipped = jnp.clip(ratio, 1 - self.clip_low, 1 + self.clip_high)
         sums = {
             "loss": -jnp.minimum(ratio * advantages, clipped * advantages).sum(),
             "clipped_share": (clipped * advantages < ratio * advantages).sum(),
-            "logprob_gap": jnp.abs(gap).max(),
+            "logprob_gap": jnp.abs(masked(logprobs - sampled)).max(),
         }
         if self.kl_weight:
             shift = masked(batch.values["reference_logprobs"] - logprobs)

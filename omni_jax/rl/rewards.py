@@ -3,84 +3,83 @@
 import importlib
 import math
 import numbers
-import re
+import string
 import sys
-from collections.abc import Callable
-from fractions import Fraction
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from omni_jax.cache import code_digest
 from omni_jax.config import Json
+from omni_jax.data.dataset import Dataset
 from omni_jax.errors import UserError
+from omni_jax.rl import mathematics
+from omni_jax.rl.answers import final_answer, final_expression, named_letters, plain_words, stated_letter
 
 type Reward = Callable[[str, Json], float]
 
-_BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}")  # with braces two deep inside
-_NUMBER = re.compile(r"(?<![\w.])-?(?:\d{1,3}(?:,\d{3})+|\d{1,30})?(?:\.\d{1,30})?(?<=\d)(?:/[1-9]\d{0,30})?")
 
-
-def final_answer(reply: str) -> str:
-    """What follows the reasoning, or the last \\boxed{} in that. Reasoning that never ended gives no answer."""
-    answer = reply.rpartition("</think>")[2]
-    if "<think>" in answer:
-        return ""
-    return (_BOXED.findall(answer) or [answer])[-1].strip()
-
-
-def _expected(row: Json) -> Any:
-    for key in ("answer", "expected_answer"):
-        if row.get(key) is not None:
-            return row[key]
-    raise UserError('the row has no "answer"')
+def _expected(row: Json) -> str | int | float:
+    answer = next((row[key] for key in ("answer", "expected_answer") if row.get(key) is not None), None)
+    if answer is None:
+        raise UserError('the row has no "answer"')
+    if isinstance(answer, list) and len(answer) == 1:
+        answer = answer[0]
+    if not isinstance(answer, str | int | float):
+        raise UserError(f"the answer {answer!r:.100} is not one text or number")
+    return answer
 
 
 def exact_match(reply: str, row: Json) -> float:
-    """Letter case, spacing and a closing full stop aside."""
-    given, expected = (
-        " ".join(str(text).casefold().split()).removesuffix(".") for text in (final_answer(reply), _expected(row))
-    )
-    return float(given == expected)
+    """Letter case, spacing, emphasis and a closing full stop aside."""
+    answer = _expected(row)
+    if not (expected := plain_words(final_answer(str(answer)))):
+        raise UserError(f"the answer {answer!r:.100} is empty")
+    # A column that holds 4 and 4.5 gives the first as 4.0.
+    spellings = {expected, expected.removesuffix(".0")} if isinstance(answer, float) else {expected}
+    return float(plain_words(final_answer(reply)) in spellings)
 
 
 def multiple_choice(reply: str, row: Json) -> float:
-    """The row's answer is a letter, or an index from 0. A reply that names several letters earns nothing."""
-    expected, answer = _expected(row), final_answer(reply)
-    letter = chr(ord("A") + expected) if isinstance(expected, int) else expected.strip(" ().").upper()
-    if not re.fullmatch("[A-Z]", letter):
-        raise UserError(f"the answer {expected!r} is neither one letter nor an index")
-    stated = re.findall(r"(?i:answer)(?: is)?\W*([A-Z])\b(?!\W+(?:or|and)\W+[A-Z]\b)", answer)[-1:]
-    # "A" and "I" before a word are English.
-    named = stated or re.findall(
-        r"\b(?![AI](?: (?!or\b|and\b|is\b)[a-z]|'))([A-Z])\b", answer.upper() if len(answer) <= 3 else answer
-    )
-    return float(set(named) == {letter})
-
-
-def _value(text: str) -> Fraction:
-    top, _, bottom = text.replace(",", "").partition("/")
-    return Fraction(top) / Fraction(bottom or 1)
+    """The row's answer is a letter, or an index from 0. A reply that hedges between letters earns nothing."""
+    answer = _expected(row)
+    if isinstance(answer, str):
+        letter = stated_letter(answer)
+    else:
+        letter = None if isinstance(answer, bool) else dict[float, str](enumerate(string.ascii_uppercase)).get(answer)
+    if not letter:
+        raise UserError(f"the answer {answer!r:.100} is neither one letter nor an index")
+    stated = stated_letter(reply)
+    return float(named_letters(reply) == {letter} if stated is None else stated == letter)
 
 
 def number(reply: str, row: Json) -> float:
-    """The answer's last number, to one part in a million."""
-    found = _NUMBER.findall(final_answer(reply))
-    expected = _value(str(_expected(row)))
-    return float(bool(found) and math.isclose(_value(found[-1]), expected, rel_tol=1e-6))
+    """The same number or formula, however it is written."""
+    answer = _expected(row)
+    expected = final_expression(str(answer))
+    if not (expected and mathematics.equal(expected, expected)):
+        raise UserError(f"the answer {answer!r:.100} is not a number or a formula")
+    given = final_expression(reply)
+    return float(bool(given and mathematics.equal(expected, given)))
+
+
+_BUILT_IN = {reward.__name__: reward for reward in (exact_match, multiple_choice, number)}
 
 
 def load_reward(name: str) -> Reward:
-    """A function of this module by its name, or MODULE:FUNCTION, where MODULE may lie in the current folder."""
+    """A built-in one by its name, or MODULE:FUNCTION, where MODULE may lie in the current folder."""
+    if name in _BUILT_IN:
+        return _BUILT_IN[name]
     module, _, function = name.rpartition(":")
     if str(Path.cwd()) not in sys.path:  # `python -m` puts it there, and `omni-jax` must behave alike
         sys.path.append(str(Path.cwd()))
     try:
-        return getattr(importlib.import_module(module or __name__), function)
-    except (ImportError, AttributeError, TypeError) as error:
-        raise UserError(
-            f"--reward {name}: {error}. Give exact_match, multiple_choice, number or MODULE:FUNCTION."
-        ) from None
+        return getattr(importlib.import_module(module), function)
+    except (ImportError, AttributeError, TypeError, ValueError) as error:
+        cause = f": {error}" if module else " is unknown"
+        raise UserError(f"--reward {name}{cause}. Give {', '.join(_BUILT_IN)} or MODULE:FUNCTION.") from None
 
 
 def checked_reward(reward: Reward, reply: str, row: Json, sample: str) -> float:
@@ -91,3 +90,33 @@ def checked_reward(reward: Reward, reply: str, row: Json, sample: str) -> float:
     if not isinstance(value, numbers.Real | np.bool_) or not math.isfinite(value):
         raise UserError(f"{sample}: the reward function returned {value!r:.60}, which is not a finite number")
     return float(value)
+
+
+@dataclass(frozen=True)
+class AnswerCheck:
+    """Makes a row bad if a built-in reward cannot read its answer. Others may be costly, and are not called."""
+
+    names: tuple[str, ...]
+    # A cached index is kept while this object's repr stays the same.
+    code: str = field(default_factory=lambda: code_digest(Path(__file__).parent))
+
+    def __call__(self, row: Json) -> None:
+        for name in filter(_BUILT_IN.__contains__, self.names):
+            try:
+                _BUILT_IN[name]("", row)
+            except UserError as error:
+                raise UserError(f"for --reward {name}, {error}") from None
+
+
+def own_reward_failures(names: Sequence[str], dataset: Dataset) -> list[str]:
+    """The rows on which one of the user's functions fails. The reply tried is the row's answer, if it has one."""
+    rewards, failures = [load_reward(name) for name in names if name not in _BUILT_IN], []
+    for index in range(len(dataset) if rewards else 0):
+        chat = dataset.chat(index)
+        reply = str(chat.row.get("answer") or chat.row.get("expected_answer") or "I do not know.")
+        try:
+            for reward in rewards:
+                checked_reward(reward, reply, chat.row, f"prompt {chat.id!r}")
+        except UserError as error:
+            failures.append(dataset.blame(index, str(error)))
+    return failures

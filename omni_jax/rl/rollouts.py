@@ -12,6 +12,7 @@ from omni_jax.batch import Batch, Bucket
 from omni_jax.data.collate import place
 from omni_jax.data.dataset import Dataset
 from omni_jax.data.loader import LoadedStep
+from omni_jax.data.plans import Planner
 from omni_jax.generate.completion import Completion, Request
 from omni_jax.generate.engine import Engine
 from omni_jax.generate.programs import rung, size_ladder
@@ -23,6 +24,7 @@ from omni_jax.rl.rewards import Reward, checked_reward
 from omni_jax.rl.trajectories import Trajectory, make_batch
 from omni_jax.sharding import TOKENS, shard
 from omni_jax.train.loop import Figures, Work
+from omni_jax.train.scoring import held_out_steps
 from omni_jax.train.step import score_step
 from omni_jax.train.trainer import Trainer
 
@@ -32,7 +34,7 @@ class Rollouts:
     trainer: Trainer
     engine: Engine
     sampling: Sampling
-    reward: Reward
+    rewards: Sequence[Reward]  # they add up
     grpo: Grpo
     reference: Omni | None  # for the KL term
 
@@ -45,17 +47,17 @@ class Rollouts:
         for done in completions:
             sample = dataset.blame(indices[done.number], f"prompt {done.request.prompt.id!r}, sample {done.sample}")
             # With the tag that the prompt opened, so that unfinished reasoning is not taken for an answer.
-            rewards.append(
-                checked_reward(self.reward, "<think>" * done.opens_in_thought + done.text, rows[done.number], sample)
-            )
+            reply = "<think>" * done.opens_in_thought + done.text
+            rewards.append(sum(checked_reward(reward, reply, rows[done.number], sample) for reward in self.rewards))
         # Hosts must agree even if the function is not deterministic.
         return completions, np.asarray(multihost_utils.broadcast_one_to_all(np.float32(rewards)), np.float64)
 
-    def evaluate(self, dataset: Dataset) -> Figures:
-        greedy = replace(self.sampling, temperature=0.0)
-        _, rewards = self._play(
-            dataset, range(len(dataset)), (Request(dataset[index], greedy) for index in range(len(dataset)))
-        )
+    def evaluate(self, planner: Planner) -> Figures:
+        """A pass through the loader first finds the broken files, on which all hosts then agree."""
+        steps = held_out_steps(planner, self.trainer.frozen.config)
+        indices = [step.plan.rows[row][0] for step in steps for row in _usable_rows(step)]
+        dataset, greedy = planner.dataset, replace(self.sampling, temperature=0.0)
+        _, rewards = self._play(dataset, indices, (Request(dataset[index], greedy) for index in indices))
         return {"eval_reward": rewards.mean()}
 
     def work(
@@ -65,7 +67,7 @@ class Rollouts:
         sizes = size_ladder(min(seq_len, self.engine.context))
         for step, loaded in enumerate(prompts, first_step):
             random = np.random.default_rng([self.sampling.seed, step])
-            usable = [row for row, held in enumerate(loaded.examples) if held and (row, 0) not in loaded.broken_seats]
+            usable = _usable_rows(loaded)
             requests = (
                 Request(
                     loaded.examples[row][0],
@@ -95,9 +97,13 @@ class Rollouts:
         return replace(batch, values=batch.values | {"reference_logprobs": shard(logprobs, TOKENS)})
 
 
+def _usable_rows(prompts: LoadedStep) -> list[int]:
+    return [row for row, held in enumerate(prompts.examples) if held and (row, 0) not in prompts.broken_seats]
+
+
 def _trajectory(done: Completion, advantage: float) -> Trajectory:
     prompt = done.request.prompt
-    trajectory = Trajectory.of_reply(prompt, done.token_ids, advantages=advantage, old_logprobs=done.logprobs)
+    trajectory = Trajectory.of_reply(prompt, done.token_ids, advantages=advantage, sampler_logprobs=done.logprobs)
     not_chosen = [len(prompt) + place for place in done.forced]
     trajectory.example.loss_mask[not_chosen] = False
     return trajectory

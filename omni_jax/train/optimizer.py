@@ -1,6 +1,6 @@
 """AdamW with clipping, and its schedule."""
 
-from collections.abc import Collection
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -82,7 +82,7 @@ class Optimizer:
         gradient_norm: Float[Array, ""],
         moments: optax.ScaleByAdamState,
         learning_rate: Float[Array, ""],
-        decayed: Collection[str],
+        decayed: Mapping[str, Bool[Array, ""] | bool],
         applied: Bool[Array, ""],
     ) -> tuple[Weights, optax.ScaleByAdamState]:
         """Unless `applied`, nothing changes: for the moments, the gradients become 0 and the betas 1.
@@ -106,7 +106,7 @@ class Optimizer:
         (mu, mean), (nu, square) = averaged(moments.mu, self.beta1, 1), averaged(moments.nu, self.beta2, 2)
 
         def updated(path: str, weight: Array) -> Array:
-            decay = self.weight_decay if path in decayed else 0.0
+            decay = self.weight_decay * decayed.get(path, False)
             direction = mean[path] / (jnp.sqrt(square[path]) + self.eps) + decay * weight
             return jnp.where(applied, weight - learning_rate * direction, weight)
 

@@ -1,13 +1,15 @@
 """Scores and evaluation, on the batches and layers that training uses."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from contextlib import closing
 from dataclasses import dataclass, replace
 
 import jax
 import numpy as np
 from jaxtyping import Bool, Float
 
+from omni_jax.config import OmniConfig
 from omni_jax.data.loader import LoadedStep, Loader
 from omni_jax.data.plans import Planner
 from omni_jax.errors import UserError
@@ -39,13 +41,24 @@ def score_examples(model: Omni, step: LoadedStep, *, every_token: bool) -> Itera
             start += len(example)
 
 
-def evaluate(model: Omni, planner: Planner) -> dict[str, float]:
-    """The loss a supervised token, and the share of replies in which every token is the likeliest."""
-    loss = tokens = replies = wrong_replies = 0.0
-    with Loader(planner, model.config, jax.sharding.get_mesh()) as loader:
+def held_out_steps(planner: Planner, config: OmniConfig) -> Generator[LoadedStep]:
+    """One pass, which names the examples that cannot be decoded. There must be another."""
+    usable = 0
+    with Loader(planner, config, jax.sharding.get_mesh()) as loader:
         for step in loader:
             for message in step.broken:
                 log.warning("Left out of the evaluation: %s", message)
+            usable += step.real_tokens
+            yield step
+    if not usable:
+        raise UserError(f"No row of {planner.dataset.path} could be evaluated.")
+
+
+def evaluate(model: Omni, planner: Planner) -> dict[str, float]:
+    """The loss a supervised token, and the share of replies in which every token is the likeliest."""
+    loss = tokens = replies = wrong_replies = 0.0
+    with closing(held_out_steps(planner, model.config)) as steps:
+        for step in steps:
             for scored in score_examples(model, step, every_token=False):
                 mask = scored.example.loss_mask
                 reply_numbers = np.cumsum(mask & ~np.insert(mask[:-1], 0, False))
@@ -53,6 +66,4 @@ def evaluate(model: Omni, planner: Planner) -> dict[str, float]:
                 tokens += int(mask.sum())
                 replies += int(reply_numbers[-1])
                 wrong_replies += len(np.unique(reply_numbers[scored.wrong]))
-    if not tokens:
-        raise UserError(f"No row of {planner.dataset.path} could be evaluated.")
     return {"eval_loss": loss / tokens, "eval_accuracy": 1 - wrong_replies / replies}

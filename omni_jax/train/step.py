@@ -29,6 +29,7 @@ type Metrics = dict[str, Array]
 type Loss = Callable[[Float[Array, "rows time"], Batch], Metrics]
 
 _PREFIXES = {"embeddings": ("language.embeddings",), "language": ("language.", "mtp.")}
+_TOWERS = ("vision", "audio")  # their projectors' paths start so too
 
 
 def cross_entropy(logprobs: Float[Array, "rows time"], batch: Batch) -> Metrics:
@@ -59,7 +60,7 @@ def router_bias_path(layer: int, part: Part = "language") -> str:
     return f"{part}.layers.{layer}.mixer.gate.e_score_correction_bias"
 
 
-def _is_maximum(metric: str) -> bool:
+def is_maximum(metric: str) -> bool:
     return metric.endswith("_gap") or metric == "exchange_rounds"
 
 
@@ -71,7 +72,7 @@ def _cast_matrices(model: Omni, weights: Weights) -> Weights:
     }
 
 
-def _micro_batches(batch: Batch, count: int) -> Batch:
+def micro_batches(batch: Batch, count: int) -> Batch:
     """With a new first axis. Each takes every `count`-th row, so no row changes device."""
 
     def split(array: Array) -> Array:
@@ -111,7 +112,7 @@ class Step:
             forward = with_weights(model, weights)(batch, self.temperature, mtp=mtp, summed=self.loss is cross_entropy)
             balances = {router_bias_path(layer): balance for layer, balance in forward.balances.items()}
             sums = self.loss(forward.logprobs, batch)
-            metrics = {name: total if _is_maximum(name) else total / supervised for name, total in sums.items()}
+            metrics = {name: total if is_maximum(name) else total / supervised for name, total in sums.items()}
             total = metrics["loss"]
             if ahead := forward.lookahead:
                 balances |= {router_bias_path(layer, "mtp"): balance for layer, balance in ahead.balances.items()}
@@ -137,12 +138,12 @@ class Step:
         def add(totals: Any, batch: Batch) -> tuple[Any, None]:
             parts = differentiate(cast, batch)
             gradients, metrics, loads = jax.tree.map(jnp.add, totals, parts)
-            maxima = {name: jnp.maximum(totals[1][name], parts[1][name]) for name in filter(_is_maximum, metrics)}
+            maxima = {name: jnp.maximum(totals[1][name], parts[1][name]) for name in filter(is_maximum, metrics)}
             return (gradients, metrics | maxima, loads), None
 
-        micro_batches = _micro_batches(batch, self.accumulation)
-        shapes = jax.eval_shape(differentiate, cast, jax.tree.map(lambda array: array[0], micro_batches))
-        return jax.lax.scan(add, jax.tree.map(jnp.zeros_like, shapes), micro_batches)[0]
+        batches = micro_batches(batch, self.accumulation)
+        shapes = jax.eval_shape(differentiate, cast, jax.tree.map(lambda array: array[0], batches))
+        return jax.lax.scan(add, jax.tree.map(jnp.zeros_like, shapes), batches)[0]
 
     def __call__(
         self, state: TrainState, frozen: Omni, batch: Batch, learning_rate: Float[Array, ""]
@@ -151,7 +152,9 @@ class Step:
         model = with_weights(frozen, state.weights | state.router_biases)
         gradients, metrics, loads = self.gradients(model, state.weights, batch)
         norm = optax.tree.norm(gradients)
-        decayed = {path for path, variable in variables(model).items() if variable.split}
+        matrices = [path for path, variable in variables(model).items() if variable.split and path in gradients]
+        # Decay alone would erode what this batch's media do not reach, such as both projectors on text.
+        decayed = {path: not path.startswith(_TOWERS) or optax.tree.norm(gradients[path]) > 0 for path in matrices}
         applied = jnp.isfinite(norm) & jnp.isfinite(metrics["loss"]) & batch.loss_mask.any()
         weights, moments = self.optimizer.update(
             state.weights, gradients, norm, state.moments, learning_rate, decayed, applied

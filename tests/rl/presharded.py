@@ -43,7 +43,8 @@ def outcome(policy, batch):
         logprobs, figures = policy.logprobs(batch), policy.step(batch, 0.0)
         gradients = jax.device_get(jax.reshard(policy.trainer.state.moments.mu, jax.P()))
     policy.trainer.state = before
-    return {"logprobs": np.asarray(logprobs), "loss": figures["loss"], **gradients}
+    own = {name: value for name, value in figures.items() if name.startswith(("loss", "margin"))}
+    return {"logprobs": np.asarray(logprobs), **own, **gradients}
 
 
 def policy_on(model, context, hosts=Hosts()):  # noqa: B008

@@ -12,7 +12,6 @@ from omni_jax.batch import Batch
 from omni_jax.demo.questions import write_questions
 from omni_jax.errors import UserError
 from omni_jax.rl.grpo import Grpo
-from omni_jax.rl.rewards import checked_reward, exact_match, load_reward, multiple_choice, number
 from omni_jax.sharding import MeshShape
 from omni_jax.train.optimizer import Optimizer
 from omni_jax.weights.lora import Lora
@@ -45,35 +44,15 @@ def test_advantages_are_standardised_in_groups_and_equal_rewards_give_zero():
     )
 
 
-@pytest.mark.parametrize(
-    ("reward", "answer", "right", "wrong"),
-    [
-        (exact_match, "Red", ["red.", "<think>blue?</think> RED ", r"So \boxed{red}"], ["dark red", "<think>red", ""]),
-        (
-            multiple_choice,
-            "B",
-            ["B", "(b)", "I think it is B.", "A is wrong. The answer is B"],
-            ["A", "B or C", "Because"],
-        ),
-        (multiple_choice, 0, ["A", "A. A dog", "A is right"], ["A dog barks", "A or B", "The answer is A or B"]),
-        (number, 1200.5, ["1,200.50", "3 then 1200.5.", "2401/2"], ["1200", "-1200.5", "none", "1200.5 or 3"]),
-        (exact_match, r"\frac{1}{2}", [r"So \boxed{\frac{1}{2}}."], [r"\boxed{\frac{1}{3}}"]),
-        (number, "-0.5", ["-.5", "x = -1/2"], ["0.5", "1-0.5"]),
-    ],
-)
-def test_built_in_rewards(reward, answer, right, wrong):
-    assert [reward(reply, {"answer": answer}) for reply in right + wrong] == [1] * len(right) + [0] * len(wrong)
-
-
-@pytest.mark.parametrize("value", ["1", None, math.nan, [1.0]])
-def test_a_reward_that_is_no_number_names_its_sample(value):
-    with pytest.raises(UserError, match=r"line 3.*not a finite number"):
-        checked_reward(lambda reply, row: value, "reply", {}, "line 3")
-
-
-def test_an_unknown_reward_is_refused():
-    with pytest.raises(UserError, match="exact_match"):
-        load_reward("tests.support:nothing")
+def test_the_samplers_gap_is_a_capped_weight_and_clips_nothing():
+    """The trainer finds the tokens 1.5, 0.5 and 4 times as likely as the sampler did. The cap is 2."""
+    logprobs = np.log([[0.3, 0.1, 0.8]])
+    values = {"advantages": np.array([[2, -1, 1.0]]), "sampler_logprobs": np.log([[0.2, 0.2, 0.2]])}
+    batch = Batch(None, None, None, np.ones((1, 3), bool), values=values)
+    expected = {"loss": -4.5, "clipped_share": 0, "logprob_gap": math.log(4)}
+    assert jax.tree.map(float, Grpo()(logprobs, batch)) == pytest.approx(expected, rel=1e-5)
+    gradient = jax.grad(lambda logprobs: Grpo()(logprobs, batch)["loss"])(logprobs)
+    np.testing.assert_allclose(gradient, [[-3, 0.5, -2]], atol=1e-6)
 
 
 def length(reply, row):
@@ -125,6 +104,13 @@ def test_sampler_and_trainer_agree_before_and_after_updates(settings, changes):
         assert history[0]["kl"] < 1e-9 < 1e-6 < history[-1]["kl"]
 
 
+@pytest.mark.slow
+def test_nothing_is_clipped_in_bfloat16(settings):
+    narrow = Grpo(group_size=4, clip_low=1e-4, clip_high=1e-4)  # this small model's gap is far below the real one's
+    history = reinforce(dataclasses.replace(settings, dtype="bfloat16", grpo=narrow, steps=2))
+    assert all(line["logprob_gap"] > 1e-3 and line["clipped_share"] == 0 for line in history)
+
+
 def test_a_resumed_run_samples_the_same(settings, tmp_path):
     reinforce(dataclasses.replace(settings, steps=1))
     whole = reinforce(dataclasses.replace(settings, output=str(tmp_path / "whole")))
@@ -133,9 +119,9 @@ def test_a_resumed_run_samples_the_same(settings, tmp_path):
     ]
 
 
-def test_equal_rewards_give_a_zero_gradient(settings):
-    (line,) = reinforce(dataclasses.replace(settings, reward=f"{__name__}:constant", steps=1))
-    assert (line["loss"], line["grad_norm"]) == (0, 0)
+def test_rewards_add_up_and_equal_ones_give_a_zero_gradient(settings):
+    (line,) = reinforce(dataclasses.replace(settings, reward=(f"{__name__}:constant",) * 2, steps=1))
+    assert (line["loss"], line["grad_norm"], line["reward"]) == (0, 0, pytest.approx(0.2))
 
 
 def test_a_reward_that_raises_names_its_sample(settings):
@@ -146,8 +132,9 @@ def test_a_reward_that_raises_names_its_sample(settings):
 def test_a_file_that_breaks_mid_run_costs_only_its_group(settings, tmp_path, caplog):
     picture = tmp_path / "media" / "train-image-0.png"
     picture.write_bytes(picture.read_bytes()[:200])
-    assert reinforce(settings)[-1]["broken_examples"] == 2
-    assert "prompts.jsonl, line 1" in caplog.text
+    last = reinforce(dataclasses.replace(settings, eval_data=settings.data, skip_bad_rows=True))[-1]
+    assert last["broken_examples"] == 2 and last["eval_reward"] > 0
+    assert f"Left out of the evaluation: {settings.data}, line 1" in caplog.text
 
 
 @pytest.mark.parametrize("kind", [RlPlanSettings, RlCheckSettings])

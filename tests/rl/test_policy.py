@@ -128,3 +128,38 @@ def test_a_policy_samples_from_its_live_weights_saves_and_resumes(small_model, t
     policy.save()
     resumed = Policy(settings, weighted_loss)
     assert (resumed.steps, resumed.step(batch, 1e-2)) == (1, policy.step(batch, 1e-2))
+
+
+def pairwise_loss(logprobs, batch):
+    totals = logprobs.sum(axis=1).reshape(-1, 2, out_sharding=jax.P())
+    margins = totals[:, 0] - totals[:, 1]
+    return {"loss": -jax.nn.log_sigmoid(margins).sum(), "margin": margins.sum(), "margin_gap": margins.max()}
+
+
+def text_batch(policy):
+    prompt = Example(0, np.array([5, 6]), np.zeros(2, bool))
+    return policy.batch([[Trajectory.of_reply(prompt, [70 + row, 90 - row])] for row in range(4)])
+
+
+@functools.cache
+def pairwise_policy(model, accumulation, data=1):
+    return Policy(TrainSettings(model=model, accumulation=accumulation, mesh=MeshShape(data, 1, 1)), pairwise_loss)
+
+
+@pytest.mark.parametrize(("accumulation", "data"), [(4, 1), pytest.param(2, 2, marks=pytest.mark.slow)])
+def test_a_pairwise_loss_does_not_depend_on_accumulation(small_model, accumulation, data):
+    whole, split = pairwise_policy(small_model, 1), pairwise_policy(small_model, accumulation, data)
+    expected = outcome(whole, text_batch(whole))
+    assert abs(expected["margin"]) > 1e-3
+    assert_trees_close(outcome(split, text_batch(split)), expected, 1e-4)
+
+
+def test_a_step_on_text_leaves_both_projectors_as_they_are(small_model):
+    policy = pairwise_policy(small_model, 1)
+    with policy.session.active():
+        before = jax.tree.map(lambda array: array.copy(), policy.trainer.state)
+    policy.step(text_batch(policy), 0.1)
+    after, policy.trainer.state = policy.trainer.state.weights, before
+    parts = {path.partition(".")[0] for path in after}
+    changed = {path.partition(".")[0] for path in after if not np.array_equal(after[path], before.weights[path])}
+    assert (changed, parts) == ({"language"}, {"language", "vision_projector", "audio_projector"})
