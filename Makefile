@@ -7,7 +7,7 @@ version_of = $(shell $(1) -c 'import sys; print("%d.%d" % sys.version_info[:2])'
 USABLE := $(filter 3.13 $(shell cat .python-version),$(call version_of,$(BIN)/python))
 VERSION := $(if $(PYTHON),$(call version_of,$(PYTHON)),$(or $(USABLE),$(shell cat .python-version)))
 
-.PHONY: demo digits digits-gpu test slow lint install
+.PHONY: demo digits digits-gpu test slow rehearse lint install
 
 demo: install
 	$(BIN)/python -m launch.train
@@ -23,9 +23,16 @@ digits-gpu: install
 test: install
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
-# Needs jax[cuda13], espeak-ng, PEER_PYTHON, BENCHMARK_PYTHON and MOSAIC_PYTHON; .ci/run provides them.
+# These two need jax[cuda13], espeak-ng and three more environments, all of which .ci/run installs.
+slow rehearse: export PEER_PYTHON ?= $(CURDIR)/.venv-peer/bin/python
+slow rehearse: export BENCHMARK_PYTHON ?= $(CURDIR)/.venv-benchmark/bin/python
+slow rehearse: export MOSAIC_PYTHON ?= $(CURDIR)/.venv-mosaic/bin/python
+
 slow: install
-	$(BIN)/pytest -q -n 2 --dist loadfile -m slow --durations 15
+	$(BIN)/pytest -q -n 2 --dist loadfile -m "slow and not rehearsal" --durations 15
+
+rehearse: install
+	$(BIN)/pytest -q -n 2 -m rehearsal --durations 15
 
 lint: install
 	$(BIN)/ruff check .
