@@ -58,9 +58,10 @@ def scan_inputs():
 
 def long_memory_inputs():
     """A scan whose heads forget little over many chunks, so that any rounding of the carried state adds up."""
-    x, b = (1, 2048, 2, 64), (1, 2048, 1, 128)
+    heads = 8  # each has one number in the gradient of dt_bias, and the error of only a few is chance
+    x, b = (1, 2048, heads, 64), (1, 2048, 1, 128)
     inputs = _normal(np.random.default_rng(0), x=x, dt=x[:3], b=b, c=b, d_y=x)
-    return inputs | {"dt_bias": rounded([-3, -2]), "a_log": rounded([-7, -8])}
+    return inputs | {"dt_bias": rounded(np.linspace(-3, -2, heads)), "a_log": rounded(np.linspace(-7, -8, heads))}
 
 
 def attention_inputs():

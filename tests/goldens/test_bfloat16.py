@@ -80,15 +80,12 @@ def test_the_scan(kernel):
     check("scan", scan, rounding.scan_inputs(), kernel)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("kernel", ["xla", "pallas_tpu_interpret"])
+@pytest.mark.parametrize(
+    "kernel",
+    [slow("xla"), slow("pallas_tpu_interpret"), pytest.param("pallas_gpu_interpret", marks=pytest.mark.rehearsal)],
+)
 def test_the_scan_with_a_long_memory(kernel):
-    ratios = op_ratios("long_memory", scan, rounding.long_memory_inputs(), kernel)
-    assert ratios["y"] <= TIE
-    # The known shortfalls: up to 1.17, and 1.86 in the gradient of dt_bias, which is only two numbers here.
-    assert all(ratio <= (2 if kind == "dt_bias" else 1.2) for kind, ratio in ratios.items()), ratios
-    if not max(ratios.values()) <= TIE:
-        pytest.xfail(f"Our matmuls take bfloat16, and those of transformers' plain scan take float32: {ratios}")
+    check("long_memory", scan, rounding.long_memory_inputs(), kernel)
 
 
 def test_attention():

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from einops import rearrange
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from omni_jax.ops.ssd.steps import Steps
@@ -45,3 +46,12 @@ def chunk_decays(steps: Steps, size: int) -> Decays:
 def visible(document: Int[Array, "rows chunks size"]) -> Bool[Array, "rows chunks size size"]:
     """Whether token t sees token s, at [t, s]."""
     return jnp.tril(document[..., :, None] == document[..., None, :])
+
+
+def in_parts(values: Float[Array, "*shape"], dtype: DTypeLike) -> list[Float[Array, "*shape"]]:
+    """Float32 values as a kernel's matmuls take them: rounded to `dtype`, and then what that lost.
+
+    Every rounding on the way into or out of the state counts in full for a head that forgets little.
+    """
+    rounded = values.astype(dtype)
+    return [rounded, (values - rounded.astype(jnp.float32)).astype(dtype)]

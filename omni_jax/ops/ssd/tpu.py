@@ -19,7 +19,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Bool, Float
 
-from omni_jax.ops.ssd.chunks import Decays, chunk_decays
+from omni_jax.ops.ssd.chunks import Decays, chunk_decays, in_parts
 from omni_jax.ops.ssd.steps import Outputs, State, Steps
 
 LANES, SUBLANES = 128, 16
@@ -52,7 +52,7 @@ def vmem_bytes(heads: int, head_size: int, state: int, chunk: int, itemsize: int
     width = heads * head_size
     tokens, projections, states = chunk * width, chunk * state, width * state
     blocks = (3 * tokens + 4 * projections + states) * itemsize + 4 * (2 * states + 2 * heads * (4 * chunk + state))
-    temporaries = 4 * (10 * tokens + 2 * states + 5 * heads * chunk * chunk)
+    temporaries = 4 * (13 * tokens + 2 * states + 5 * heads * chunk * chunk)
     return 2 * blocks + temporaries  # blocks are double-buffered
 
 
@@ -212,9 +212,9 @@ def _forward_kernel(inputs: Ref, initial_ref: Ref, y_ref: Ref, state_ref: Ref, e
     for head, (dt, elapsed, from_start, to_end, _total) in heads:
         mixing = scores * _decay(elapsed, visible)
         y.append(_dot((x[head] * dt).astype(dtype), mixing.astype(dtype)) + from_start * carried[head])
-        weighted.append((x[head] * to_end).astype(dtype))
+        weighted.append(x[head] * to_end)
     y_ref[...] = jnp.concatenate(y).T.astype(dtype)
-    added = _dot(jnp.concatenate(weighted), b)
+    added = _unrounded_dot(jnp.concatenate(weighted), b)
     for head, (*_rows, total) in heads:
         state_ref[head] = total * state_ref[head] + added[head]
 
@@ -255,9 +255,9 @@ def _backward_kernel(
 
     all_weighted, all_d_carried = jnp.concatenate(weighted), jnp.concatenate(d_carried)
     dx_ref[...] = jnp.concatenate(dx).T.astype(dtype)
-    db_ref[...] = (_dot(d_scores.astype(dtype), c) + _dot(all_weighted.T.astype(dtype), d_leaving)).astype(dtype)
-    dc_ref[...] = (_dot(d_scores.T.astype(dtype), b) + _dot(all_d_carried.T.astype(dtype), entering)).astype(dtype)
-    d_entering = _dot(all_d_carried.astype(dtype), c)
+    db_ref[...] = (_dot(d_scores.astype(dtype), c) + _unrounded_dot(all_weighted.T, d_leaving)).astype(dtype)
+    dc_ref[...] = (_dot(d_scores.T.astype(dtype), b) + _unrounded_dot(all_d_carried.T, entering)).astype(dtype)
+    d_entering = _unrounded_dot(all_d_carried, c)
     for head, (*_rows, total) in heads:
         d_state_ref[head] = total * d_state_ref[head] + d_entering[head]
 
@@ -290,6 +290,11 @@ def _decay(elapsed: Float[Array, "1 size"], visible: Bool[Array, "size size"]) -
 
 def _dot(left: Float[Array, "m k"], right: Float[Array, "k n"]) -> Float[Array, "m n"]:
     return jnp.dot(left, right, preferred_element_type=jnp.float32)
+
+
+def _unrounded_dot(left: Float[Array, "m k"], right: Float[Array, "k n"]) -> Float[Array, "m n"]:
+    """`left` is in float32."""
+    return sum((_dot(part, right) for part in in_parts(left, right.dtype)), jnp.float32(0))
 
 
 def _dot_t(left: Float[Array, "m k"], right: Float[Array, "n k"]) -> Float[Array, "m n"]:

@@ -52,12 +52,14 @@ def scan(steps: Steps, state: State, chunk_size: int) -> tuple[Outputs, State]:
 def _block(state: Carry, x: Tokens, b: Projections, c: Projections, decays: Decays) -> tuple[Carry, Tokens]:
     dt, elapsed, from_start, to_end, total, document = decays
     dtype = x.dtype
+    # Every rounding on the way into or out of the state counts in full for a head that forgets little.
+    x, b, c = (v.astype(jnp.float32) for v in (x, b, c))
 
     weighted = x.swapaxes(2, 3) * rearrange(to_end, "r k g h s -> r k g s h 1")
-    added = _einsum("rksgn,rkgshp->rkgnhp", b, weighted.astype(dtype))
+    added = _einsum("rksgn,rkgshp->rkgnhp", b, weighted)
     entering = []
     for k in range(x.shape[1]):
-        entering.append(state.astype(dtype))
+        entering.append(state)
         state = total[:, k, :, None, :, None] * state + added[:, k]
     carried = _einsum("rktgn,rkgnhp->rkgthp", c, jnp.stack(entering, axis=1))
     carried *= rearrange(from_start, "r k g h t -> r k g t h 1")

@@ -147,15 +147,13 @@ def scan_gradients(*refs: Ref) -> None:
             dx += spread(to_end, half, 0) * d_weighted
             tiles.send(dx, mixing[half], out.dx.at[row, own_time, span(group * heads + head)])
             out.d_to_end[*at, own] = _row_dots(d_weighted, x[own])
-            x[own] = tiles.scaled(x, to_end, half)
-            plgpu.commit_smem()
-            db = tiles.add_product(db, x.at[own], d_leaving)
+            for part in tiles.scaled(x, to_end, half):
+                db = tiles.add_product(db, part, d_leaving)
 
-            # Out of the entering state. This matmul also awaits the one above, which frees our half of x.
+            # Out of the entering state.
             out.d_from_start[*at, own] = _row_dots(matmul((c.at[own], entering.T)), dy[own])
-            x[own] = tiles.scaled(dy, from_start, half)
-            plgpu.commit_smem()
-            dc = tiles.add_product(dc, x.at[own], entering)
+            for part in tiles.scaled(dy, from_start, half):
+                dc = tiles.add_product(dc, part, entering)
             if fetches:
                 first, second = (tiles.here(_row_dots(entering[:, span(n)], d_leaving[:, span(n)])) for n in HALVES)
                 out.d_total[at] = first + second

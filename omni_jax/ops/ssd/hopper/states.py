@@ -31,7 +31,8 @@ def walk_states(
     dtype = tokens.dtype
 
     def scan_states(*refs: Ref) -> None:
-        tokens_ref, weights_ref, projections_ref, total_ref, first_ref, reached_ref, last_ref, outgoing, ring = refs
+        tokens_ref, weights_ref, projections_ref, total_ref, first_ref, reached_ref, last_ref = refs[:7]
+        outgoing, remainder, ring = refs[7:]
         row, group, head, part = map(jax.lax.axis_index, ("row", "group", "head", "part"))
         own = row, group, head, slice(None), span(part)
 
@@ -53,9 +54,9 @@ def walk_states(
             tiles.send(state, outgoing, reached_ref.at[row, chunk(step), *own[1:]])
             x, weight, projection = stream.wait(step)
             for half in HALVES:
-                x[span(half)] = tiles.scaled(x, weight, half)
+                x[span(half)], remainder[span(half)] = tiles.scaled(x, weight, half)
             plgpu.commit_smem()
-            added = tiles.matmul((x.T, projection))
+            added = tiles.matmul((x.T, projection), (remainder.T, projection))
             stream.release(step)
             return kept * state + added
 
@@ -76,6 +77,7 @@ def walk_states(
         ],
         scratch_types=[
             tiles.matrices(TILE, TILE, dtype=dtype),
+            tiles.matrices(CHUNK, TILE, dtype=dtype),
             Stream.scratch(block, tiles.vectors(depth, CHUNK), block, shared=False),
         ],
     )(tokens, weights, projections, total, first)

@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from omni_jax.ops import mma
 from omni_jax.ops.kernels import on_blackwell
-from omni_jax.ops.ssd.chunks import Decays
+from omni_jax.ops.ssd.chunks import Decays, in_parts
 
 TILE = 64  # a warpgroup's matmul has 64 rows; it is also the head size
 CHUNK = STATE = 2 * TILE
@@ -87,7 +87,7 @@ def with_sums(body: Callable[..., Any], *shapes: tuple[int, int]) -> Any:
     return body(*map(mma.zeros, shapes))
 
 
-def add_product(total: Sum, left: Ref, right: Ref) -> Sum:
+def add_product(total: Sum, left: Ref | Tile, right: Ref) -> Sum:
     """On Hopper it may still be reading its operands, until the next `matmul` or `await_products`."""
     if _has_wgmma():
         plgpu.wgmma(total, left, right)
@@ -132,9 +132,9 @@ def ranks(document: Int[Array, "rows chunks size"]) -> Int[Array, "rows chunks s
     return (CHUNK * document + jnp.arange(CHUNK)).astype(jnp.int32)
 
 
-def scaled(tokens: Ref, weight: Ref, half: int) -> Tile:
-    """Half of the tokens, each times its weight, ready for a matmul."""
-    return (tokens[span(half)].astype(jnp.float32) * spread(weight, half, 0)).astype(tokens.dtype)
+def scaled(tokens: Ref, weight: Ref, half: int) -> list[Tile]:
+    """Half of the tokens, each times its weight, as two parts for matmuls."""
+    return in_parts(tokens[span(half)].astype(jnp.float32) * spread(weight, half, 0), tokens.dtype)
 
 
 def visible(rank: Ref, source: int, target: int, source_axis: int) -> Bool[Array, "tile tile"]:
