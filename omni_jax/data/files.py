@@ -69,7 +69,7 @@ def find_containers(name: str, base: Path, usual_split: str) -> list[Container]:
     if "://" in name:
         raise UserError(f"The data {name} is neither local nor on the Hub. Copy it, or mount its bucket.")
     found = _containers(path, local_path(name, Path(glob.escape(str(base)))), split, usual_split)
-    return [_downloaded(container, hub_snapshot(container.path)) for container in found]
+    return [_downloaded(container, hub_snapshot(path) or hub_snapshot(container.path)) for container in found]
 
 
 def _downloaded(container: Container, snapshot: Path | None) -> Container:

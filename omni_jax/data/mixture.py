@@ -10,6 +10,7 @@ from typing import Any
 from omni_jax.data.containers import Container
 from omni_jax.data.files import find_containers, local_path, read_yaml
 from omni_jax.errors import UserError
+from omni_jax.inputs.finder import hub_snapshot, lies_within
 
 _KEYS = ("data", "weight", "media_dir")
 _JSON_MIXTURE = re.compile(rb'\W*\{\s*"mixture"\s*:')
@@ -58,6 +59,10 @@ def _listed(path: Path) -> list[dict[str, Any]]:
     for number, entry in enumerate(entries, 1):
         if not (isinstance(entry, dict) and isinstance(entry.get("data"), str) and entry.keys() <= set(_KEYS)):
             raise UserError(f"{path}, source {number}: it needs `data`, and may have `weight` and `media_dir`: {entry}")
+        if snapshot := hub_snapshot(path):
+            for name in filter(None, (entry["data"], entry.get("media_dir"))):
+                if not lies_within(local_path(str(name), path.parent), [snapshot]):
+                    raise UserError(f"{path}, source {number}: {name} leads outside the downloaded dataset's folder.")
     return entries
 
 

@@ -3,12 +3,13 @@
 import json
 from pathlib import Path
 
+from omni_jax.inputs.layouts import LAYOUT_KEYS
+
 _RECORD = "run.json"
 _IN_A_RUN = (_RECORD, "metrics.jsonl", "checkpoints", "inherited", "damaged", "tensorboard")
 _HEAD_BYTES = 2**24  # a line of `score` has three numbers for each token
 # Of `generate` and `score`, of a run's metrics, and of `plan`.
 _RESULT_KEYS = ({"id", "token_ids", "logprobs"}, {"step", "loss", "grad_norm"}, {"peak_bytes_per_device"})
-_ROW_KEYS = {"messages", "conversations", "prompt"}
 
 
 def is_output(path: Path, below: Path) -> bool:
@@ -19,7 +20,7 @@ def is_output(path: Path, below: Path) -> bool:
     if path.suffix == ".json" and path.parent != below and _is_model(path.parent):
         return True
     keys = _first_keys(path) if path.suffix in (".json", ".jsonl", ".ndjson") else set()
-    return any(keys >= result for result in _RESULT_KEYS) and not keys & _ROW_KEYS
+    return any(keys >= result for result in _RESULT_KEYS) and not keys & LAYOUT_KEYS
 
 
 def _is_model(folder: Path) -> bool:

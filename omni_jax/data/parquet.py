@@ -5,6 +5,7 @@ import functools
 import hashlib
 import itertools
 import json
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -104,6 +105,8 @@ def _decoded(value: Any, feature: Any) -> Any:
         return {key: _decoded(entry, feature.get(key)) for key, entry in value.items() if entry is not None}
     if isinstance(value, list):
         return [_decoded(entry, feature) for entry in value]
+    if isinstance(value, float) and math.isnan(value):  # pandas' empty cell
+        return None
     if feature.get("_type") == "Json" and isinstance(value, str):
         return parse_row(value.encode())
     if feature.get("_type") == "ClassLabel" and isinstance(value, int) and (names := feature.get("names")):

@@ -8,10 +8,11 @@ from typing import Any, Self
 from omni_jax.config import Json
 from omni_jax.errors import UserError
 from omni_jax.inputs.columns import place_columns
-from omni_jax.inputs.fields import expect, expect_nested, first_of, take, without_nulls, without_path
+from omni_jax.inputs.fields import expect, first_of, take, without_nulls, without_path
 from omni_jax.inputs.finder import MediaFinder
 from omni_jax.inputs.layouts import take_layout
-from omni_jax.inputs.messages import read_turns
+from omni_jax.inputs.messages import read_system, read_turns
+from omni_jax.inputs.options import take_options
 from omni_jax.inputs.reasoning import END_THINK, has_reasoning
 from omni_jax.inputs.source import Media
 from omni_jax.inputs.tools import take_tools, typed_call
@@ -54,10 +55,10 @@ class Chat:
         layout = take_layout(rest, finder)
         turns = read_turns(layout.messages, finder, layout.prompt_length)
         settings = rest if layout.settings is None else layout.settings
-        _take_system(settings, turns)
+        _take_system(settings, turns, finder)
         place_columns(rest, layout, turns, finder)
         _require_question(turns)
-        tools, options = take_tools(settings), _take_options(settings)
+        tools, options = take_tools(settings), take_options(settings)
         if any(turn.calls or turn.role == "tool" for turn in turns):
             turns = in_call_order(turns)
             for turn in turns:
@@ -100,29 +101,18 @@ class Chat:
         return replace(self, messages=self.messages[:-1], row=row, context=self.context - {last}).as_prompt()
 
 
-def _take_system(row: Json, turns: list[Turn]) -> None:
-    if not (system := take(row, "system", "system_prompt")):
+def _take_system(row: Json, turns: list[Turn], finder: MediaFinder) -> None:
+    if not (stated := take(row, "system", "system_prompt")):
         return
-    expect(system, str, "`system`")
+    system = read_system(stated, finder)
     if turns[0].role != "system":
-        turns.insert(0, Turn("system", [system]))
-    elif system.strip() not in turns[0].text:
+        turns.insert(0, system)
+    elif system.text.strip() not in turns[0].text:
         raise UserError("the row has one `system`, and its first message is another")
 
 
-def _take_options(row: Json) -> Json:
-    options = without_nulls(expect_nested(row.pop("chat_template_kwargs", None) or {}, dict, "`chat_template_kwargs`"))
-    if "enable_thinking" in row:
-        options.setdefault("enable_thinking", row.pop("enable_thinking"))
-    for name in ("enable_thinking", "truncate_history_thinking"):
-        if name in options:
-            if options[name] not in (True, False):  # to a template, "false" is true
-                raise UserError(f"`{name}` must be true or false, not {options[name]!r:.60}")
-            options[name] = bool(options[name])
-    return options
-
-
 def _require_question(turns: Sequence[Turn]) -> None:
-    asked = [turn for turn in turns if turn.role != "assistant"]
+    asked = [turn for turn in turns if turn.role in ("user", "tool")]
+    asked = asked or [turn for turn in turns if turn.role == "system"]
     if asked and not any(turn.text.strip() or turn.has_media for turn in asked):
         raise UserError("the question is empty")

@@ -12,7 +12,7 @@ from omni_jax.inputs.reasoning import END_THINK, THINK, has_reasoning, split_rea
 from omni_jax.inputs.source import MEDIA_TAGS
 from omni_jax.inputs.tokenizer import PLAIN
 
-REASONING = "reasoning"
+REASONING, NAME = "reasoning", "`name`"
 _FORMS_KEPT = 1024
 # What a template may rightly delete or move: the switches of thinking, unless they are part of a path, and media tags.
 _INSTRUCTIONS = re.compile(rf"/no_think(?![\w/])|(?<![\w/])/think(?![\w/])|{'|'.join(MEDIA_TAGS.values())}", re.ASCII)
@@ -83,7 +83,7 @@ def _form(message: Json) -> Form:
 def _stand_in(form: Form, mark: Callable[[str], str]) -> Json:
     message: Json = {"role": form.role, "content": mark("text") if form.has_text else ""}
     if form.has_name:
-        message["name"] = mark("`name`")
+        message["name"] = mark(NAME)
     if form.reasons_in_text:
         message["content"] = f"{THINK}\n{mark(REASONING)}\n{END_THINK}\n{message['content']}"
     elif form.has_reasoning:
@@ -104,6 +104,7 @@ def _stand_in_tool(mark: Callable[[str], str]) -> Json:
 
 def require_texts(messages: Sequence[Json], rendered: str) -> None:
     """Some deletions depend on the words: the released template takes `/think` out of any path."""
+    start = 0  # searching a long chat from its beginning for each text would take quadratic time
     for place, message in enumerate(messages):
         content = message["content"]
         if message["role"] == "assistant":
@@ -111,8 +112,10 @@ def require_texts(messages: Sequence[Json], rendered: str) -> None:
         else:
             texts = [content] if isinstance(content, str) else [part.get("text", "") for part in content]
         for text in texts:
-            if text.strip() not in rendered and not all(_is_in(piece, rendered) for piece in _INSTRUCTIONS.split(text)):
-                hint = ", which has /think or /no_think in a word" if re.search("/(no_)?think", text) else ""
+            if (found := rendered.find(text.strip(), start)) >= 0:
+                start = found
+            elif not all(_is_in(piece, rendered) for piece in _INSTRUCTIONS.split(text)):
+                hint = ", which has /think or /no_think in a word" if re.search("/(no_)?think(?!>)", text) else ""
                 raise UserError(f"the chat template deletes part of the text of turn {place + 1}{hint}")
 
 

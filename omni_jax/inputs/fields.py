@@ -2,12 +2,22 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from omni_jax.config import Json
 from omni_jax.errors import UserError
 
 LEAVE_OUT = "to leave it out, name it in --ignore_fields"
+# Keys that an API adds to what it returns or takes, and that say nothing to a model.
+BOOKKEEPING = ("id", "index", "cache_control")
+REPLY_BOOKKEEPING = (
+    *BOOKKEEPING,
+    *("signature", "encrypted_content"),  # only their server can read these
+    *("model", "usage", "phase", "stop_sequence", "annotations", "citations", "logprobs"),
+    *("parsed", "parsed_arguments"),  # the copies that OpenAI's client adds
+    *("prompt_token_ids", "generation_token_ids", "generation_log_probs"),  # NeMo Gym's
+)
 _KIND_NAMES: dict[type, str] = {dict: "an object", list: "a list", str: "a string"}
 
 
@@ -68,7 +78,7 @@ def take_first(fields: Json, *keys: str) -> Any:
 def refuse_rest(fields: Json, what: str, bookkeeping: Sequence[str] = ()) -> None:
     """Refuse the keys that no reader took, apart from those that say nothing to a model."""
     for key, value in fields.items():
-        if key not in bookkeeping and not is_empty(value):
+        if key not in bookkeeping and not is_empty(without_nulls(value) if isinstance(value, dict) else value):
             raise UserError(
                 f"{what} has `{key!s:.60}`, which is not understood; "
                 "to leave it out, give its path to --ignore_fields, as in messages.KEY or messages.content.KEY"
@@ -77,6 +87,10 @@ def refuse_rest(fields: Json, what: str, bookkeeping: Sequence[str] = ()) -> Non
 
 def without_path(value: Any, path: Sequence[str]) -> Any:
     """A copy that lacks the field at the end of these keys. A list on the way stands for each of its entries."""
+    if isinstance(value, str) and value.startswith(("[", "{")):
+        with suppress(ValueError):  # a table may keep nested values as text
+            parsed = json.loads(value)
+            return value if (kept := without_path(parsed, path)) == parsed else json.dumps(kept, ensure_ascii=False)
     if isinstance(value, list):
         return [without_path(entry, path) for entry in value]
     if not isinstance(value, dict):

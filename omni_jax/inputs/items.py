@@ -9,7 +9,7 @@ from typing import Any
 from omni_jax.config import Json
 from omni_jax.errors import UserError
 from omni_jax.inputs.archive import Member
-from omni_jax.inputs.fields import refuse_rest, take, without_nulls
+from omni_jax.inputs.fields import BOOKKEEPING, refuse_rest, take, without_nulls
 from omni_jax.inputs.finder import SOURCE_KEYS, MediaFinder
 from omni_jax.inputs.source import AUDIO, IMAGE, VIDEO, Media
 
@@ -21,7 +21,9 @@ EXTENSIONS = {
 _KINDS = {extension: kind for kind, extensions in EXTENSIONS.items() for extension in extensions}
 _STILL_PICTURE = re.compile(rb"\xff\xd8\xff|\x89PNG|RIFF....WEBP|BM|II\*\0|MM\0\*", re.DOTALL)
 # These describe a file, or are hints that vLLM passes over too.
-_BOOKKEEPING = ("type", "format", "mime_type", "media_type", "sampling_rate", "detail", "uuid", "cache_control")
+_BOOKKEEPING = (*BOOKKEEPING, "type", "format", "mime_type", "media_type", "sampling_rate", "detail", "uuid")
+# Facts from a file's header, which NVIDIA's VLM datasets copy into a part's `metadata`.
+_HEADER_FACT = re.compile(r"(image_|video_|audio_)?(width|height|format|mode|duration|num_frames|fps|sample_rate)")
 
 
 def file_name(name: str) -> str:
@@ -52,15 +54,23 @@ def read_item(kind: str, value: Any, finder: MediaFinder, options: Json) -> Medi
         frames = tuple(read_item(IMAGE, frame, finder, {}).source for frame in value)
         if (rate := _take_number(options, "fps", "sample_fps")) == 0:
             raise UserError("a video's `fps` must be above 0")
-        refuse_rest(options, "a video of listed frames", _BOOKKEEPING)
+        refuse_undescriptive(options, "a video of listed frames")
         return Media(kind, frames[0], frames=frames, frame_rate=rate)
     media = Media(kind, finder.source(value))
     if isinstance(value, dict):
         options = options | {key: entry for key, entry in without_nulls(value).items() if key not in SOURCE_KEYS}
     if options:
         media = media if kind == IMAGE else with_span(media, options)
-        refuse_rest(options, f"the {kind}", _BOOKKEEPING)
+        refuse_undescriptive(options, f"the {kind}")
     return media
+
+
+def refuse_undescriptive(fields: Json, what: str) -> None:
+    """Refuse the keys that do more than describe a media item's file."""
+    if isinstance(metadata := fields.get("metadata"), dict):
+        others = {f"metadata.{key}": value for key, value in metadata.items() if not _HEADER_FACT.fullmatch(key)}
+        fields = fields | {"metadata": None} | others
+    refuse_rest(fields, what, _BOOKKEEPING)
 
 
 def with_span(media: Media, fields: Json) -> Media:

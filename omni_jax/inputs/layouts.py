@@ -16,7 +16,8 @@ from omni_jax.inputs.fields import (
     without_nulls,
 )
 from omni_jax.inputs.finder import MediaFinder
-from omni_jax.inputs.messages import is_reply
+from omni_jax.inputs.messages import is_reply, role_of
+from omni_jax.inputs.options import take_options
 from omni_jax.inputs.tools import as_tool
 
 _CHATS = ("messages", "conversations", "conversation")
@@ -24,8 +25,11 @@ _PROMPTS = ("prompt", "question", "instruction")
 _REPLIES = ("completion", "response", "output", "chosen")
 _ADDITIONS, _CHOICES = ("input", "context"), ("choices", "options")
 _VERDICTS = ("label", "kto_tag", "desirable", "weight", "loss_weight", "loss_scale")  # on the row's reply
+_REFUSALS = ("false", "undesirable")
+_LOW_CLASSES = ("0", "0.0", "-1", "-1.0", "bad", "rejected")  # as a `label`, these may also be the right answer
 _GYM = "responses_create_params"
 _GYM_SOUNDS = ("audio_data", "audio_path", "audio_paths", "audio_url")
+LAYOUT_KEYS = frozenset((*_CHATS, *_PROMPTS, _GYM, "texts", "query", "ground_truth"))  # every row has one of these
 _CORD_PROMPT = "Describe this image."  # NeMo Automodel's, so that losses compare
 
 
@@ -44,6 +48,7 @@ def take_layout(row: Json, finder: MediaFinder) -> Layout:
         layout = _nemo_gym(row)
     elif "texts" in row:
         layout = Layout(_pairs(row, "texts", expect(row.pop("texts"), list, "`texts`")))
+        _require_desirable(row, classes_count=False)
     elif row.keys() >= {"video_id", "question", "options"}:
         layout = _valor(row, finder)
     elif row.keys() & _PROMPTS or "query" in row:
@@ -82,7 +87,9 @@ def _conversation(row: Json, name: str) -> Layout:
     uses_tags = any(isinstance(message, dict) and message.get("from") for message in messages)
     if messages and not is_reply(messages[-1]):  # here `answer` is only for rewards
         return _with_reply(row, messages, _REPLIES)._replace(uses_tags=uses_tags)
-    _require_desirable(row, numbers_count=True)
+    _require_desirable(row, classes_count=True)
+    if (unasked := row.keys() & _PROMPTS) and all(map(is_reply, messages)):
+        raise UserError(f"`{name}` has only replies, and the model would not see `{min(unasked)}`; move it there")
     return Layout(messages, uses_tags=uses_tags)
 
 
@@ -143,27 +150,39 @@ def _with_reply(row: Json, asked: list[Any], names: tuple[str, ...]) -> Layout:
     reply = take_first(row, *(name for name in names if row.get(name) != ""), *names)
     if reply is None:
         return Layout(asked)
-    _require_desirable(row, numbers_count=is_unpaired)
+    _require_desirable(row, classes_count=is_unpaired)
     if isinstance(reply, list) and len(reply) > 1 and all(isinstance(entry, str) for entry in reply):
         raise UserError(f"the reply is a list of {len(reply)} texts, {reply!r:.60}; choose one, or join them")
     if reply == []:
         raise UserError("the reply is an empty list")
     answered = _turns("assistant", reply)
     # Preference sets may repeat the prompt in `chosen`.
-    for start in range(len(answered) - len(asked) + 1):
-        if answered[start : start + len(asked)] == asked:
+    for start in range(len(answered) - len(asked) + 1 if len(answered) > 1 else 0):
+        if all(map(_says_the_same, asked, answered[start:])):
             return Layout(answered, start + len(asked))
+    if role_of(answered[0]) in ("system", "user") and not is_reply(asked[-1]):
+        raise UserError("the reply starts with a question, which is not the row's prompt")
     return Layout(asked + answered, len(asked))
 
 
-def _require_desirable(row: Json, *, numbers_count: bool) -> None:
-    """KTO's rows mark the replies to avoid. Outside its layouts a `label` of 0 is just a class."""
+def _says_the_same(first: Any, second: Any) -> bool:
+    """Apart from white space, nulls and the spelling of keys."""
+
+    def said(message: Json) -> list[str]:
+        return sorted(_texts([value for key, value in message.items() if key not in ("role", "from")]))
+
+    are_messages = isinstance(first, dict) and isinstance(second, dict)
+    return are_messages and role_of(first) == role_of(second) and said(first) == said(second)
+
+
+def _require_desirable(row: Json, *, classes_count: bool) -> None:
+    """KTO's rows mark the replies to avoid. Outside its layouts a `label` of 0 or "bad" is just a class."""
     for name in _VERDICTS:
         if name not in row:
             continue
         verdict = row[name]
-        is_zero = verdict in (0, "0") and (numbers_count or name != "label")
-        if is_zero or str(verdict).strip().lower() == "false":
+        written = str(verdict).strip().lower()
+        if written in _REFUSALS or (written in _LOW_CLASSES and (classes_count or name != "label")):
             raise UserError(
                 f"its `{name}` is {verdict!r}, which marks the reply as one not to learn. "
                 "If it means something else, name it in --ignore_fields"
@@ -174,22 +193,22 @@ def _nemo_gym(row: Json) -> Layout:
     """The request holds all that the model is sent. The row's other fields, even `tools`, are for the verifier."""
     request = without_nulls(expect_nested(row.pop(_GYM), dict, f"`{_GYM}`"))
     metadata = without_nulls(expect_nested(request.pop("metadata", None) or {}, dict, "`metadata`"))
-    extra = without_nulls(expect_nested(metadata.pop("extra_body", None) or {}, dict, "`extra_body`"))
     if not (given := request.pop("input", None)):
         raise UserError(f"`{_GYM}.input` is empty, so the row asks nothing")
-    if request.get("previous_response_id"):
-        raise UserError("the chat starts in `previous_response_id`, which only a server can look up")
+    for name in ("previous_response_id", "conversation", "prompt"):
+        if request.get(name):
+            raise UserError(f"the chat starts in the request's `{name}`, which only a server can look up")
     messages = _turns("user", given)
     if instructions := request.pop("instructions", None):
         messages = [_turn("system", instructions), *messages]
     if sounds := take(metadata, *_GYM_SOUNDS):
+        if isinstance(sounds, str) and sounds.startswith('["'):  # a request's metadata holds only text
+            sounds = expect_nested(sounds, list, "`audio_paths`")
         messages = _with_sounds(messages, sounds if isinstance(sounds, list) else [sounds])
-    options: Json = {}
-    for holder in (row, extra, metadata):
-        options |= expect_nested(holder.pop("chat_template_kwargs", None) or {}, dict, "`chat_template_kwargs`")
+    options = take_options(row) | take_options(request) | take_options(metadata)
     tools = [expect_nested(tool, dict, "a tool") for tool in expect_nested(request.pop("tools", []), list, "`tools`")]
     tools = [as_tool({key: value for key, value in tool.items() if key != "strict"}) for tool in tools]  # as Gym does
-    for prefix, rest in ((_GYM, request), (f"{_GYM}.metadata", metadata), (f"{_GYM}.metadata.extra_body", extra)):
+    for prefix, rest in ((_GYM, request), (f"{_GYM}.metadata", metadata)):
         row |= {f"{prefix}.{key}": value for key, value in rest.items()}
     prompt_length = 0 if is_reply(messages[-1]) else len(messages)
     return Layout(messages, prompt_length, settings={"tools": tools, "chat_template_kwargs": options})

@@ -5,14 +5,24 @@ from typing import Any
 
 from omni_jax.config import Json
 from omni_jax.errors import UserError
-from omni_jax.inputs.fields import expect, first_of, is_empty, refuse_rest, take, without_nulls
+from omni_jax.inputs.fields import (
+    BOOKKEEPING,
+    REPLY_BOOKKEEPING,
+    expect,
+    first_of,
+    is_empty,
+    refuse_rest,
+    take,
+    without_nulls,
+)
 from omni_jax.inputs.finder import MediaFinder
-from omni_jax.inputs.items import read_item
+from omni_jax.inputs.items import read_item, refuse_undescriptive
 from omni_jax.inputs.reasoning import opened, split_reasoning, untagged
 from omni_jax.inputs.source import MEDIA_KINDS
 from omni_jax.inputs.tools import read_call, read_calls, require_finished
 from omni_jax.inputs.turns import Slot, Turn, is_one_reply, join_reply, paragraphs
 
+MAX_MESSAGES = 2**16  # each takes at least 4 of the released context's 262,144 tokens
 ROLES = ("system", "user", "assistant", "tool")
 MEDIA_ROLES = ("user", "tool")
 _CALL_ROLES = ("function_call", "tool_call")  # ShareGPT's and ms-swift's, whose text is the call
@@ -24,23 +34,28 @@ _OTHER_ROLE_NAMES = {
 }
 # OpenAI's, Axolotl's two, ms-swift's two and LLaMA-Factory's.
 _WEIGHTS = ("weight", "train", "training", "loss", "loss_scale", "loss_weight")
-_TEXT_TYPES = ("text", "input_text", "output_text")
+_TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
 _REASONING_TYPES = ("reasoning", "thinking", "reasoning_text", "summary_text")
-_MEDIA_TYPES = {name: kind for kind in MEDIA_KINDS for name in (kind, f"{kind}_url", f"input_{kind}")}
-PART_SOURCE_KEYS = (*_MEDIA_TYPES, "url", "path")
-_BOOKKEEPING = ("id", "cache_control", "signature")
+MEDIA_TYPES = {name: kind for kind in MEDIA_KINDS for name in (kind, f"{kind}_url", f"input_{kind}")}
+PART_SOURCE_KEYS = (*MEDIA_TYPES, "url", "path")
+
+
+def role_of(raw: Any) -> str:
+    """Of a message that has not been read yet."""
+    named = str(first_of(raw, "role", "from", "type")).strip().lower() if isinstance(raw, dict) else ""
+    return "assistant" if named == "reasoning" else _OTHER_ROLE_NAMES.get(named, named)
 
 
 def is_reply(raw: Any) -> bool:
-    if not isinstance(raw, dict):
-        return False
-    named = str(first_of(raw, "role", "from", "type")).strip().lower()
-    return _OTHER_ROLE_NAMES.get(named, named) in ("assistant", "reasoning")
+    return role_of(raw) == "assistant"
 
 
 def read_turns(messages: Sequence[Any], finder: MediaFinder, prompt_length: int = 0) -> list[Turn]:
     """Replies among the first `prompt_length` messages are context, unless they have a weight."""
+    if len(messages) > MAX_MESSAGES:
+        raise UserError(f"the row has {len(messages):,} messages, and the limit is {MAX_MESSAGES:,}")
     turns: list[Turn] = []
+    prompt_turns = 0
     for at, message in enumerate(messages):
         try:
             for turn in _read_message(without_nulls(expect(message, dict, "it")), finder):
@@ -48,10 +63,12 @@ def read_turns(messages: Sequence[Any], finder: MediaFinder, prompt_length: int 
                     join_reply(turns[-1], turn)
                 else:
                     turns.append(turn)
-                if at < prompt_length and turns[-1].learned is None:
-                    turns[-1].learned = False
         except UserError as error:
             raise UserError(f"message {at + 1}: {error}") from None
+        if at < prompt_length:
+            prompt_turns = len(turns)
+    for turn in turns[:prompt_turns]:
+        turn.learned = bool(turn.learned)
     if not turns:
         raise UserError("the row's list of messages is empty")
     return turns
@@ -60,13 +77,13 @@ def read_turns(messages: Sequence[Any], finder: MediaFinder, prompt_length: int 
 def _read_message(fields: Json, finder: MediaFinder) -> list[Turn]:
     """One turn, unless the message also holds tools' results, as Anthropic's do."""
     kind = fields.pop("type", "message")
-    if kind != "message":
+    if kind not in ("message", "text", ""):
         return _read_response_item(kind, fields, finder)
     named = expect(take(fields, "role", "from"), str, "`role`").strip().lower()
     turn = Turn(_OTHER_ROLE_NAMES.get(named, named))
     if turn.role not in ROLES:
         raise UserError(f"the role {named!r:.60} is not one of {', '.join(ROLES)}")
-    content = take(fields, "content", "value")
+    content = take(fields, "content", "value", "refusal")
     if named in _CALL_ROLES and not is_empty(content):
         turn.calls, turn.continues, content = read_calls(content), True, None
     if fields:
@@ -94,11 +111,15 @@ def _read_other_keys(fields: Json, turn: Turn) -> None:
     turn.learned = _take_weight(fields)
     if turn.learned and turn.role != "assistant":
         raise UserError(f"its weight asks to learn a {turn.role} message, and only replies are learned")
-    refuse_rest(fields, f"this {turn.role} message", _BOOKKEEPING)
+    refuse_rest(fields, f"this {turn.role} message", _bookkeeping(turn))
+
+
+def _bookkeeping(turn: Turn) -> tuple[str, ...]:
+    return REPLY_BOOKKEEPING if turn.role == "assistant" else BOOKKEEPING
 
 
 def _take_weight(fields: Json) -> bool | None:
-    weights = {name: fields.pop(name) for name in _WEIGHTS if name in fields}
+    weights = {name: weight for name in _WEIGHTS if not is_empty(weight := fields.pop(name, None))}
     for name, weight in weights.items():
         if weight not in (0, 1):
             raise UserError(f"its `{name}` is {weight!r:.60}; a message is learned (1 or true) or not (0 or false)")
@@ -131,12 +152,22 @@ def _read_content(content: Any, turn: Turn, finder: MediaFinder) -> list[Turn]:
         fields = (
             {"type": "text", "text": part} if isinstance(part, str) else without_nulls(expect(part, dict, "a part"))
         )
-        name = expect(fields.pop("type", None), str, "a part's `type`").lower()
+        if "type" not in fields:
+            raise UserError(f"its content holds {part!r:.60}, a part with no `type`; write data as a string of JSON")
+        name = expect(fields.pop("type"), str, "a part's `type`").lower()
         if name == "tool_result" and turn.role in MEDIA_ROLES:
             results.append(_read_result(fields, fields.pop("content", ""), finder))
         else:
             _read_part(name, fields, turn, finder)
     return results
+
+
+def read_system(content: Any, finder: MediaFinder) -> Turn:
+    """A row's `system`: text, or parts as in Anthropic's API."""
+    if not isinstance(content, list):
+        expect(content, str, "`system`")
+    _read_content(content, turn := Turn("system"), finder)
+    return turn
 
 
 def _read_result(fields: Json, content: Any, finder: MediaFinder) -> Turn:
@@ -150,8 +181,8 @@ def _read_result(fields: Json, content: Any, finder: MediaFinder) -> Turn:
 def _read_part(name: str, fields: Json, turn: Turn, finder: MediaFinder) -> None:
     is_reply = turn.role == "assistant"
     if name in _TEXT_TYPES:
-        turn.parts.append(expect(take(fields, "text", "value"), str, "a part's `text`"))
-    elif kind := _MEDIA_TYPES.get(name):
+        turn.parts.append(expect(take(fields, "text", "value", "refusal"), str, "a part's `text`"))
+    elif kind := MEDIA_TYPES.get(name):
         if turn.role not in MEDIA_ROLES:
             raise UserError(f"only user and tool messages may hold media, and this {turn.role} message does")
         value = take(fields, name, kind, f"{kind}_url", "url", "path", "value", "source")
@@ -161,6 +192,7 @@ def _read_part(name: str, fields: Json, turn: Turn, finder: MediaFinder) -> None
         if place is not None and not (isinstance(place, int | float) and place % 1 == 0):
             raise UserError(f"a part's `index` must be a whole number, not {place!r:.60}")
         turn.parts.append(Slot(kind, None if place is None else int(place)))
+        return refuse_undescriptive(fields, f"a bare {kind} part")
     elif name in _REASONING_TYPES and is_reply:
         if turn.text.strip():
             raise UserError("its reasoning follows some of its text, and a reply reasons first")
@@ -174,14 +206,14 @@ def _read_part(name: str, fields: Json, turn: Turn, finder: MediaFinder) -> None
         turn.calls += read_calls(calls)
     else:
         raise UserError(f"the part type {name!r:.60} is not understood in a message of the role {turn.role}")
-    refuse_rest(fields, f"a {name} part", _BOOKKEEPING)
+    refuse_rest(fields, f"a {name} part", _bookkeeping(turn))
 
 
 def _settle_reasoning(turn: Turn) -> None:
     """Afterwards reasoning is stated once: apart, or between think tags at the start of the text."""
     if "think>" not in (text := turn.text):
         return
-    if not turn.reasoning:
+    if not turn.reasoning or split_reasoning(opened(text))[0] in ("", turn.reasoning.strip()):
         text = opened(text)
     inline, answer = split_reasoning(text)
     if turn.reasoning and inline not in ("", turn.reasoning.strip()):

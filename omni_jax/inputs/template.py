@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import jinja2
 import numpy as np
 from jaxtyping import Bool
 from transformers.utils.chat_template_utils import render_jinja_template
@@ -13,7 +14,9 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from omni_jax.config import Json, read_json
 from omni_jax.errors import UserError
 from omni_jax.inputs.chat import Chat
-from omni_jax.inputs.drops import REASONING, Drops, require_texts
+from omni_jax.inputs.drops import NAME, REASONING, Drops, require_texts
+from omni_jax.inputs.fields import LEAVE_OUT
+from omni_jax.inputs.options import THINKING_OPTIONS
 from omni_jax.inputs.reasoning import END_THINK, THINK, split_reasoning
 from omni_jax.inputs.source import MEDIA_TAGS
 from omni_jax.inputs.tokenizer import Tokenizer, live_pattern
@@ -22,7 +25,6 @@ TEMPLATE_FILE = "chat_template.jinja"
 _ASSISTANT_TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>")
 MAX_CHARACTERS = 2**23  # 32 for each token of the released context. Tokenising takes about 60 bytes for each.
 _KEEP_REASONING = {"truncate_history_thinking": False}
-_THINKING_OPTIONS = ("enable_thinking", *_KEEP_REASONING)  # a template that lacks them has nothing to switch
 
 
 def stored_template(folder: Path) -> str | None:
@@ -94,6 +96,11 @@ class ChatTemplate:
         return text
 
     @functools.cached_property
+    def _names(self) -> set[str]:
+        """Those in its code, as opposed to the words that it prints."""
+        return {value for _, kind, value in jinja2.Environment().lex(self.text) if kind == "name"}
+
+    @functools.cached_property
     def _takes_parts(self) -> bool:
         """A template for text alone prints a list of parts as its Python repr, or fails on it."""
         question = {"role": "user", "content": [{"type": "text", "text": "\N{COMET}"}]}
@@ -116,19 +123,20 @@ class ChatTemplate:
         kept if the template can do that; otherwise the reply becomes context.
         """
         for name in chat.chat_template_kwargs:
-            if name not in _THINKING_OPTIONS and str(name) not in str(self.text):
+            # A template that cannot think has nothing to switch.
+            if name not in THINKING_OPTIONS and name not in self._names:
                 raise UserError(f"the chat template does not read `{name!s:.60}` of `chat_template_kwargs`")
         if self._adds_think_tags and any(THINK in message["content"] for message in chat.messages):
             chat = replace(chat, messages=tuple(map(_with_reasoning_apart, chat.messages)))
         drops = self._drops.of(chat.messages, bool(chat.tools), chat.chat_template_kwargs, generation_prompt)
-        if drops and not generation_prompt:
+        if not generation_prompt and (drops or any(map(_quotes_think_tags, chat.messages[:-1]))):
             chat = replace(chat, chat_template_kwargs=_KEEP_REASONING | chat.chat_template_kwargs)
             drops = self._drops.of(chat.messages, bool(chat.tools), chat.chat_template_kwargs, generation_prompt)
         for drop in drops:
             if drop.place is None or drop.what != REASONING or drop.place == len(chat.messages) - 1:
-                raise UserError(str(drop))
-            chat = replace(chat, context=chat.context | {drop.place})
-        return chat
+                raise UserError(f"{drop}; {LEAVE_OUT} as messages.name" if drop.what == NAME else str(drop))
+        places = {drop.place for drop in drops if drop.place is not None}
+        return replace(chat, context=chat.context | places) if places else chat
 
     def render(self, chat: Chat, generation_prompt: bool) -> str:
         """The chat's text, with one live tag for each media item and with users' control strings escaped."""
@@ -205,6 +213,12 @@ def _find(ids: list[int], token: int, start: int) -> int | None:
 def _require_short(text: str) -> None:
     if len(text) > MAX_CHARACTERS:
         raise UserError(f"its text has {len(text):,} characters or more, and the limit is {MAX_CHARACTERS:,}")
+
+
+def _quotes_think_tags(message: Json) -> bool:
+    """A template would take the words around them for reasoning, and drop those."""
+    content = message["content"]
+    return message["role"] == "assistant" and "think>" in content and "think>" in split_reasoning(content)[1]
 
 
 def _with_reasoning_apart(message: Json) -> Json:

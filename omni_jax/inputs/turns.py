@@ -67,12 +67,18 @@ def is_one_reply(first: Turn, second: Turn) -> bool:
     """Some layouts state a reply's reasoning, its text and each of its calls as a message of its own."""
     if first.role != "assistant":
         return False
+    if second.continues or (first.calls and second.calls and not second.text.strip()):
+        return True
     inline, answer = split_reasoning(first.text)
-    return second.continues or bool((first.reasoning or inline) and not answer.strip() and not first.calls)
+    return bool((first.reasoning or inline) and not answer.strip() and not first.calls)
 
 
 def join_reply(first: Turn, second: Turn) -> None:
-    if {first.learned, second.learned} == {True, False}:
+    # Reasoning and calls share the weight of their reply's text. It is unclear whether text shares theirs.
+    weights = {turn.learned for turn in (first, second) if turn.learned is not None}
+    if any(turn.learned is None and split_reasoning(turn.text)[1].strip() for turn in (first, second)):
+        weights.add(True)
+    if len(weights) > 1:
         raise UserError("it goes on with the reply before it, but with another weight")
     inline, answer = split_reasoning(second.text)
     if inline or second.reasoning:
@@ -101,11 +107,13 @@ def _ordered_results(results: list[Turn], reply: Turn) -> list[Turn]:
         matching = [
             place
             for place, (id_, name) in enumerate(zip(ids, names, strict=True))
-            if (not id_ or not result.call_id or id_ == result.call_id) and result.name in ("", name)
+            if (id_ == result.call_id if id_ and result.call_id else result.name in ("", name))
         ]
         # Some traces have their calls in the reply's text.
         if not matching and (reply.calls or result.name not in reply.text):
             called = " ".join(str(key) for key in (result.name, result.call_id) if key)
             raise UserError(f"a tool's result answers {called!r:.80}, which the reply before it does not call")
         places.append(next((place for place in matching if place not in places), max(matching, default=0)))
+    if skipped := [names[place] for place in range(max(places)) if place not in places]:
+        raise UserError(f"the call of {skipped[0]!r:.60} has no result, so a later call's would be taken for it")
     return [result for _, result in sorted(zip(places, results, strict=True), key=lambda pair: pair[0])]

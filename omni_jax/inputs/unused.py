@@ -15,6 +15,7 @@ from omni_jax.inputs.archive import Member
 from omni_jax.inputs.fields import LEAVE_OUT, is_empty
 from omni_jax.inputs.finder import MediaFinder
 from omni_jax.inputs.items import file_name, kind_by_extension
+from omni_jax.inputs.messages import MEDIA_TYPES, PART_SOURCE_KEYS
 from omni_jax.inputs.source import AUDIO, MEDIA_KINDS, VIDEO, Media
 from omni_jax.inputs.turns import Turn
 
@@ -37,6 +38,10 @@ _PLACEHOLDERS = ("<bbox>", "<ref-object>")  # ms-swift fills them from `objects`
 def unused_columns(rest: Json, turns: Sequence[Turn], media: Sequence[Media], finder: MediaFinder) -> tuple[str, ...]:
     if rest.get("objects") and any(tag in turn.text for turn in turns for tag in _PLACEHOLDERS):
         raise UserError(f"its text has {' or '.join(_PLACEHOLDERS)} for `objects`; write the names and boxes there")
+    if turns[-1].role == "assistant" and not any(turn.calls for turn in turns):
+        for name in ("tool_calls", "function_call"):
+            if rest.get(name) and (isinstance(rest[name], list | dict) or "{" in str(rest[name])):
+                raise UserError(f"the model would not see `{name}`. Move it into its reply's message or, {LEAVE_OUT}")
     names = tuple(str(name) for name, value in rest.items() if not is_empty(value))
     for name in names:
         if name.startswith("rejected") or name in _FOR_REWARDS:
@@ -61,12 +66,18 @@ def _leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
     elif isinstance(value, dict):
         if value.get("array") is not None and "sampling_rate" in value:  # Hugging Face's decoded sound
             yield key, value
+        if kind := MEDIA_TYPES.get(str(value.get("type"))):  # a typed part, whose address need not say what it holds
+            yield from _leaves(f"{key}.{kind}", [_address(value.get(name)) for name in PART_SOURCE_KEYS])
         for name, entry in value.items():
             yield from _leaves(f"{key}.{name}", entry)
     elif isinstance(value, list):
         for entry in value:
             if not isinstance(entry, int | float):
                 yield from _leaves(key, entry)
+
+
+def _address(source: Any) -> Any:
+    return source.get("url") if isinstance(source, dict) else source
 
 
 def _is_lost(key: str, value: Any, media: Sequence[Media], finder: MediaFinder) -> bool:

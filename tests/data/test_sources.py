@@ -16,7 +16,7 @@ from omni_jax.data.plans import Planner
 from omni_jax.errors import UserError
 from omni_jax.inputs import download
 from omni_jax.inputs.example import Limits
-from tests.data.forms import assert_same_inputs, model_inputs, opened, write_parquet
+from tests.data.forms import assert_same_inputs, model_inputs, opened, write_parquet, write_tar
 from tests.inputs.media import prepare, processor, row
 from tests.support import REFERENCE, write_jsonl
 
@@ -118,11 +118,24 @@ def test_a_download_cannot_link_to_other_rows(tmp_path, downloaded):
         opened("hf://owner/set/data")
 
 
+@pytest.mark.parametrize("listing", ["energon", "data", "media_dir"])
+def test_a_downloaded_listing_cannot_name_other_folders(tmp_path, downloaded, listing):
+    write_jsonl(downloaded / "data/rows.jsonl", [row(image="b.png")])
+    private = str(write_tar(tmp_path / "private.tar", {"0.json": row()}))
+    (downloaded / ".nv-meta").mkdir()
+    (downloaded / ".nv-meta/split.yaml").write_text(json.dumps({"split_parts": {"train": [private]}}))
+    source = {"data": private} if listing == "data" else {"data": "data", "media_dir": "~/mine"}
+    (downloaded / "mix.yaml").write_text(json.dumps({"mixture": [source]}))
+    with pytest.raises(UserError, match="leads outside the downloaded"):
+        opened(downloaded if listing == "energon" else downloaded / "mix.yaml")
+
+
 @pytest.mark.parametrize("data", ["ds", "ds/**/*.json*"])
 def test_what_jobs_write_into_a_folder_of_data_is_not_data(tmp_path, data):
     (tmp_path / "ds/theirs").mkdir(parents=True)
-    for name in ("ds/chats.json", "ds/theirs/run.json"):
-        write_jsonl(tmp_path / name, [row()])
+    write_jsonl(tmp_path / "ds/theirs/run.json", [row()])
+    distilled = {"id": 1, "question": "a", "answer": "b", "token_ids": [1], "logprobs": [0.0]}
+    write_jsonl(tmp_path / "ds/chats.json", [distilled])
     before = opened(data)
     written = {
         "run/run.json": json.dumps({"format_version": 1, "base_fingerprint": "a"}, indent=1),
