@@ -4,17 +4,16 @@ import atexit
 import functools
 import json
 import re
-import signal
 import subprocess
 import sys
 import threading
 from decimal import Decimal
 from pathlib import Path
 
-from omni_jax.rl.answers import PLAIN_NUMBER
+from omni_jax.rl.expressions import NUMBER
 
-TIME_LIMIT = 5.0  # seconds for one comparison
-_TOLERANCE = 1e-6  # relative
+TIME_LIMIT = 5.0  # seconds of processor time for one comparison, so that a busy machine judges alike
+_RELATIVE_TOLERANCE, _LARGEST_TOLERANCE = "0.000001", "0.001"
 
 
 class _Worker:
@@ -29,12 +28,12 @@ class _Worker:
         with self._lock:
             process = self._process = self._process or self._start()
             assert process.stdin and process.stdout
-            verdict = ""
+            question, verdict = [TIME_LIMIT, _RELATIVE_TOLERANCE, _LARGEST_TOLERANCE, expected, given], ""
             try:
-                print(json.dumps([TIME_LIMIT, _TOLERANCE, expected, given]), file=process.stdin, flush=True)
+                print(json.dumps(question), file=process.stdin, flush=True)
                 if verdict := process.stdout.readline():
                     return json.loads(verdict)
-                if (status := process.wait()) != -signal.SIGALRM:
+                if (status := process.wait()) >= 0:  # a signal means that the question took too much time or memory
                     raise RuntimeError(f"the process that runs math-verify ended with status {status}")
                 return False
             finally:
@@ -59,7 +58,7 @@ _WORKER = _Worker()
 
 
 def _plain_value(expression: str) -> Decimal | None:
-    is_plain = len(expression) < 100 and PLAIN_NUMBER.fullmatch(expression) and not re.search(r"[eE].{5}", expression)
+    is_plain = len(expression) < 100 and re.fullmatch(rf"(?!.*[eE].{{5}})[-+]?{NUMBER}", expression)
     return Decimal(expression.replace(",", "")) if is_plain else None
 
 
@@ -69,7 +68,7 @@ def _for_latex(expression: str) -> str:
 
 @functools.lru_cache(maxsize=2**12)  # a group's replies often agree
 def equal(expected: str, given: str) -> bool:
-    """Whole numbers must be the same, and others agree to one part in a million. 50% is both 50 and 0.5."""
+    """Numbers must agree to one part in a million, and to 0.001. 50% is both 50 and 0.5."""
     bare_expected, bare_given = (text.removesuffix("%").strip() for text in (expected, given))
     if _equal(bare_expected, bare_given):
         return True
@@ -83,5 +82,4 @@ def _equal(expected: str, given: str) -> bool:
     ours, theirs = _plain_value(expected), _plain_value(given)
     if ours is None or theirs is None:
         return _WORKER.equal(_for_latex(expected), _for_latex(given))
-    both_whole = ours == ours.to_integral_value() and theirs == theirs.to_integral_value()
-    return abs(ours - theirs) <= (0 if both_whole else Decimal(_TOLERANCE) * abs(ours))
+    return abs(ours - theirs) <= min(Decimal(_RELATIVE_TOLERANCE) * abs(ours), Decimal(_LARGEST_TOLERANCE))

@@ -16,7 +16,9 @@ from omni_jax.config import Json
 from omni_jax.data.dataset import Dataset
 from omni_jax.errors import UserError
 from omni_jax.rl import mathematics
-from omni_jax.rl.answers import final_answer, final_expression, named_letters, plain_words, stated_letter
+from omni_jax.rl.answers import final_words
+from omni_jax.rl.choices import chosen_letters, stated_letters
+from omni_jax.rl.expressions import final_expressions
 
 type Reward = Callable[[str, Json], float]
 
@@ -35,34 +37,38 @@ def _expected(row: Json) -> str | int | float:
 def exact_match(reply: str, row: Json) -> float:
     """Letter case, spacing, emphasis and a closing full stop aside."""
     answer = _expected(row)
-    if not (expected := plain_words(final_answer(str(answer)))):
-        raise UserError(f"the answer {answer!r:.100} is empty")
+    expected, *others = final_words(str(answer))
+    if others or not expected:
+        raise UserError(f"the answer {answer!r:.100} is {'more than one' if others else 'empty'}")
     # A column that holds 4 and 4.5 gives the first as 4.0.
     spellings = {expected, expected.removesuffix(".0")} if isinstance(answer, float) else {expected}
-    return float(plain_words(final_answer(reply)) in spellings)
+    return float(final_words(reply) <= spellings)
 
 
 def multiple_choice(reply: str, row: Json) -> float:
     """The row's answer is a letter, or an index from 0. A reply that hedges between letters earns nothing."""
     answer = _expected(row)
     if isinstance(answer, str):
-        letter = stated_letter(answer)
+        expected = stated_letters(answer)
     else:
-        letter = None if isinstance(answer, bool) else dict[float, str](enumerate(string.ascii_uppercase)).get(answer)
-    if not letter:
+        is_index = not isinstance(answer, bool) and answer in range(len(string.ascii_uppercase))
+        expected = {string.ascii_uppercase[int(answer)]} if is_index else set()
+    if len(expected) != 1:
         raise UserError(f"the answer {answer!r:.100} is neither one letter nor an index")
-    stated = stated_letter(reply)
-    return float(named_letters(reply) == {letter} if stated is None else stated == letter)
+    return float(chosen_letters(reply) == expected)
 
 
 def number(reply: str, row: Json) -> float:
     """The same number or formula, however it is written."""
     answer = _expected(row)
-    expected = final_expression(str(answer))
-    if not (expected and mathematics.equal(expected, expected)):
-        raise UserError(f"the answer {answer!r:.100} is not a number or a formula")
-    given = final_expression(reply)
-    return float(bool(given and mathematics.equal(expected, given)))
+    expected = final_expressions(str(answer))
+
+    def are_right(given: Sequence[str]) -> bool:
+        return bool(given) and all(mathematics.equal(expected[0], expression) for expression in given)
+
+    if not are_right(expected):
+        raise UserError(f"the answer {answer!r:.100} is not one number or formula")
+    return float(are_right(final_expressions(reply)))
 
 
 _BUILT_IN = {reward.__name__: reward for reward in (exact_match, multiple_choice, number)}
