@@ -95,7 +95,7 @@ def test_the_command_takes_a_recipe_and_finds_a_file_that_breaks_only_when_decod
 
 def test_counting_tokens_decodes_nothing(model, monkeypatch):
     monkeypatch.chdir(REFERENCE)
-    for module, name in ((image, "_by_strips"), (video, "_decode"), (audio, "_mono_blocks")):
+    for module, name in ((image, "_by_strips"), (video, "decode_frames"), (audio, "_mono_blocks")):
         monkeypatch.delattr(module, name)
     files = (read_jsonl(REFERENCE / f"{name}.jsonl") for name in ("chats", "prompts", "expected"))
     for chat, prompt, expected in zip(*files, strict=True):
