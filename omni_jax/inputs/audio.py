@@ -35,7 +35,7 @@ _QUIET = 1e-3  # of a clip's mean power: what is quieter than this, a lossy code
 _CODEC_DELAY = 8 * HOP  # an MP3 that does not state its encoder's delay starts up to this late
 _EXACT_HEADERS = ("wav", "flac")
 _BLOCK_SAMPLES = 1 << 16  # decoded at a time
-_PROBED_SAMPLES = 1 << 13
+_PROBED_SAMPLES, _MOST_PROBES = 1 << 12, 64
 # The energy of the channels' sum, as a share of the sum of their energies. Unrelated channels give 1.
 _CANCELLING = 0.05
 
@@ -114,10 +114,16 @@ def audio_clips(
 
 
 def _may_cancel(source: Source) -> bool:
-    """From a glance at the start. Silence there leaves the question open."""
+    """From a glance at its first sound, which may follow a silence."""
     with _open_sound(source) as sound:
-        block = next(_blocks(sound, size=_PROBED_SAMPLES)[1], np.zeros((0, 1), np.float32))
-    return bool(_energy(block.sum(axis=1)) <= _CANCELLING * _energy(block))
+        for block in itertools.islice(_blocks(sound, size=_PROBED_SAMPLES)[1], _MOST_PROBES):
+            if block.any():
+                return _energy(_channel_sum(block)) < _CANCELLING * _energy(block)
+    return False
+
+
+def _channel_sum(block: Block) -> Samples:
+    return functools.reduce(np.add, block.T)  # NumPy's own sum is slow along so short an axis
 
 
 def _energy(samples: Samples | Block) -> float:
@@ -136,7 +142,7 @@ class _Mixer:
     def __call__(self, block: Block) -> Samples:
         if block.shape[1] == 1:
             return block[:, 0]
-        total = functools.reduce(np.add, block.T)
+        total = _channel_sum(block)
         self._samples += len(block)
         self._apart += _energy(block)
         self._together += _energy(total)

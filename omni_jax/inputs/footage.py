@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import av
 import numpy as np
 from av.container import InputContainer
+from av.stream import Disposition
 from av.video.frame import VideoFrame
 from av.video.reformatter import ColorPrimaries, ColorTrc, VideoReformatter
 from av.video.stream import VideoStream
@@ -19,6 +20,7 @@ from omni_jax.inputs.timeline import Timeline
 
 MAX_FRAME_PIXELS = 36_000_000  # 8K
 _HDR_TRANSFERS = (16, 18)  # PQ and HLG, as ITU-T H.273 numbers them
+_PHOTO_BRANDS = ("heic", "heix", "mif1", "avif")  # FFmpeg would give one tile of the photo as a video
 _EXACT_SEEKING = ("mov", "matroska")  # other containers may land past the keyframe asked for
 
 
@@ -39,9 +41,13 @@ class Footage:
 
 
 def _video_stream(container: InputContainer) -> VideoStream:
-    if not container.streams.video or not container.streams.video[0].codec_context:
+    if container.metadata.get("major_brand") in _PHOTO_BRANDS:
+        raise ValueError("it is a photo; give it as an image")
+    decodable = (stream for stream in container.streams.video if stream.codec_context)
+    streams = [stream for stream in decodable if Disposition.attached_pic not in stream.disposition]
+    if not streams:
         raise ValueError("it has no video stream")
-    stream = container.streams.video[0]
+    stream = next((stream for stream in streams if stream.frames != 1), streams[0])  # a still may come first
     if (pixels := stream.codec_context.width * stream.codec_context.height) > MAX_FRAME_PIXELS:
         raise ValueError(f"its frames have {pixels:,} pixels, and the limit is {MAX_FRAME_PIXELS:,}")
     return stream

@@ -88,8 +88,12 @@ def _identify(file: str | IO[bytes]) -> Image.Image:
         return Image.open(file)
 
 
-def _pages(image: TiffImageFile) -> int:
-    """Not counting previews and masks, which are marked as subfiles."""
+def _pages(image: Image.Image) -> int:
+    """An animation's frames are no pages. Nor are a TIFF's previews and masks, which are marked as subfiles."""
+    if image.format == "HEIF":
+        return getattr(image, "n_frames", 1)
+    if not (isinstance(image, TiffImageFile) and image.is_animated):
+        return 1
     pages = 1
     for number in range(1, image.n_frames):
         image.seek(number)
@@ -107,8 +111,8 @@ def _open(source: Source) -> Iterator[Image.Image]:
             raise ValueError(f"it is {image.width:,} x {image.height:,}, and the limit is {MAX_ASPECT:,} to 1")
         if image.format == "EPS":
             raise ValueError("it is a PostScript program; convert it to PNG")
-        if isinstance(image, TiffImageFile) and image.is_animated and (pages := _pages(image)) > 1:
-            raise ValueError(f"it is a TIFF of {pages:,} pages; give each page as an image of its own")
+        if (pages := _pages(image)) > 1:
+            raise ValueError(f"it is a {image.format} of {pages:,} pages; give each page as an image of its own")
         yield image
 
 

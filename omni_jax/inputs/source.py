@@ -75,7 +75,7 @@ def open_container(source: Source) -> Iterator[InputContainer]:
             require_whole(header)
         try:
             container = av.open(file, "r", container_options=options)
-        except (av.ArgumentError, av.InvalidDataError):
+        except (av.ArgumentError, av.InvalidDataError, av.EOFError):
             raise ValueError("it is damaged, or is not a video or a sound of a known format") from None
         with container:
             yield container

@@ -1,6 +1,7 @@
 """Write vllm.json: the prompt ids that vLLM's chat renderer gives, through its own media loaders and processor.
 
-Run `python -m tests.goldens.generate_vllm` in an environment that has vLLM and av. It needs no GPU and no weights.
+Run `python -m tests.goldens.generate_vllm` in an environment that has vLLM, torchaudio and av.
+It needs no GPU and no weights.
 The config is the released one. The tokenizer and the chat template are the reference checkpoint's.
 """
 

@@ -84,6 +84,24 @@ def test_a_tiff_of_several_pages_is_refused_and_a_preview_is_no_page():
         prepare(row(image=with_second(0)))
 
 
+def test_a_heic_file_of_several_photos_is_refused_and_a_photo_is_no_video():
+    photos, one, two = pillow_heif.from_pillow(Image.fromarray(NOISE)), io.BytesIO(), io.BytesIO()
+    photos.save(one)
+    photos.add_from_pillow(Image.fromarray(NOISE[::-1]))
+    photos.save(two)
+    with pytest.raises(UserError, match="2 pages"):
+        image_size(two.getvalue())
+    with pytest.raises(UserError, match="it is a photo"):
+        scan_video(one.getvalue())
+
+
+@pytest.mark.parametrize("format_", ["GIF", "PNG", "WEBP", "AVIF"])
+def test_an_animation_given_as_a_video_has_all_its_frames(format_):
+    first, *others = (Image.new("RGB", (32, 32), colour) for colour in ("red", "green", "blue"))
+    footage = scan_video(saved(first, format_, save_all=True, append_images=others, duration=500))
+    assert footage.timeline.seconds.tolist() == [0, 0.5, 1]
+
+
 @pytest.mark.parametrize(("size", "cause"), [((4_000_000, 1), "10,000 to 1"), ((1, 10_000), "long and thin")])
 def test_an_absurd_shape_is_a_bad_row(size, cause):
     with pytest.raises(UserError, match=cause):
