@@ -1,6 +1,7 @@
 """One job at a time writes an output. The claim of a job that dies ends by itself."""
 
 import contextlib
+import errno
 import itertools
 import logging
 import threading
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 
 _RENEWAL_SECONDS, _EXPIRY_SECONDS = 15.0, 90.0
 _POLL_SECONDS = 2.0  # a bucket takes one write a second to the same name
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # as Lustre, NFS and FUSE say it, depending on the mount
 
 
 class _Taken(Exception):
@@ -46,19 +48,27 @@ def _lock(marker: Path) -> Iterator[None]:
     """The operating system releases it when the process ends, however that happens."""
     new_folders = [folder for folder in marker.parents if not folder.exists()]
     marker.parent.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(marker, thread_local=False)
-    try:
-        lock.acquire(blocking=False)
-    except filelock.Timeout:
-        raise _Taken from None
-    try:
+    # filelock's own fallback is a file that would outlive a job killed on another machine.
+    lock = filelock.FileLock(marker, thread_local=False, fallback_to_soft=False)
+    with contextlib.ExitStack() as held:
+        held.callback(_remove_if_empty, new_folders)
+        try:
+            held.enter_context(lock.acquire(blocking=False))
+        except filelock.Timeout:
+            raise _Taken from None
+        except OSError as error:
+            if error.errno not in _NO_LOCKS:
+                raise
+            held.enter_context(_lease(epath.Path(f"{marker}.lease")))
+        held.callback(marker.unlink, missing_ok=True)
         yield
-    finally:
-        marker.unlink(missing_ok=True)
-        lock.release()
-        with contextlib.suppress(OSError):  # only a job that wrote nothing leaves them empty
-            for folder in new_folders:
-                folder.rmdir()
+
+
+def _remove_if_empty(folders: list[Path]) -> None:
+    """Only a job that wrote nothing leaves them so."""
+    with contextlib.suppress(OSError):
+        for folder in folders:
+            folder.rmdir()
 
 
 def _read(marker: epath.Path) -> str | None:
@@ -84,7 +94,7 @@ def _wait_for_expiry(marker: epath.Path) -> None:
 
 @contextlib.contextmanager
 def _lease(marker: epath.Path) -> Iterator[None]:
-    """A bucket has no locks. The holder renews the marker instead, until it ends."""
+    """Where there are no locks, as in a bucket, the holder renews the marker until it ends."""
     _wait_for_expiry(marker)
     owner, ended = uuid.uuid4().hex, threading.Event()
     renewals = (f"{owner} {number:012}" for number in itertools.count())
@@ -96,7 +106,7 @@ def _lease(marker: epath.Path) -> Iterator[None]:
 
     def renew() -> None:
         while not ended.wait(_RENEWAL_SECONDS):
-            with contextlib.suppress(OSError):  # several renewals fit in the time to expiry
+            with contextlib.suppress(Exception):  # gcsfs's errors are no OSErrors. Several renewals fit in an expiry
                 marker.write_text(next(renewals))
 
     renewing = threading.Thread(target=renew, name="lease", daemon=True)

@@ -42,12 +42,16 @@ def mock_bucket(folder):
     """Makes gs://NAME another name for folder/NAME."""
 
     def local(path):
-        return str(folder / str(path).removeprefix("gs://"))
+        return str(folder / str(path).removeprefix("gs://"))  # an absolute path stays as it is
 
     def at_local(real, path, *arguments, **options):
         return real(local(path), *arguments, **options)
 
-    return epath.testing.mock_epath(**dict.fromkeys(("exists", "open", "makedirs", "remove"), at_local))
+    def between_local(real, source, target):
+        return real(local(source), local(target))
+
+    of_one_path = ("exists", "isdir", "listdir", "stat", "open", "makedirs", "remove")
+    return epath.testing.mock_epath(**dict.fromkeys(of_one_path, at_local), replace=between_local)
 
 
 @functools.cache
@@ -95,8 +99,9 @@ def compiles():
         jax.monitoring.unregister_event_duration_listener(note)
 
 
-def start_command(name, *arguments, **options):
-    command = [sys.executable, "-m", f"launch.{name}", *map(str, arguments)]
+def start_command(name, *arguments, as_installed=False, **options):
+    module = ["launch", name] if as_installed else [f"launch.{name}"]
+    command = [sys.executable, "-m", *module, *map(str, arguments)]
     return subprocess.Popen(command, **{"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True} | options)
 
 

@@ -12,7 +12,7 @@ import tempfile
 import time
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -24,6 +24,7 @@ from omni_jax.paths import in_bucket
 log = logging.getLogger(__name__)
 
 _FORMAT_VERSION = 1
+_SEARCHED_DRAFTS = 20  # of those that were set aside
 _UPLOAD_SECONDS = 60
 _WORK_TO_UPLOAD = 10  # at least this much time passes between uploads as the last one took
 
@@ -31,6 +32,47 @@ _WORK_TO_UPLOAD = 10  # at least this much time passes between uploads as the la
 class _Stretch(NamedTuple):
     offset: int
     size: int
+
+
+class _Files(NamedTuple):
+    text: epath.Path
+    journal: epath.Path
+
+    @classmethod
+    def beside(cls, output: epath.Path, number: int = 0) -> Self:
+        """Drafts that were set aside count from 1."""
+        name = f"{output.name}.{number}" if number else output.name
+        return cls(output.with_name(f"{name}.partial"), output.with_name(f".{name}.journal"))
+
+    def job(self) -> Json:
+        """Empty if a file is missing or the journal is damaged."""
+        with suppress(FileNotFoundError, ValueError, TypeError), self.journal.open("rb") as journal:
+            if self.text.exists() and (header := journal.readline()).endswith(b"\n"):
+                return dict(json.loads(header))
+        return {}
+
+    def move_to(self, places: Self) -> None:
+        for file, place in zip(self, places, strict=True):
+            if file.exists():
+                file.replace(place)
+
+
+def _take_up(output: epath.Path, job: Json) -> bool:
+    """Whether `job` has a draft, which is then in its place. Another job's is set aside, in case that job returns."""
+    files = _Files.beside(output)
+    if (found := files.job()) == job:
+        return True
+    if files.text.exists() and files.text.stat().length:
+        numbered = (_Files.beside(output, number) for number in itertools.count(1))
+        files.move_to(aside := next(place for place in numbered if not place.text.exists()))
+        changed = ", ".join(name for name in job if found.get(name) != job[name])
+        cause = f"is of a job that differs in {changed}" if found else "has no journal"
+        log.warning("%s %s. It is now %s.", files.text, cause, aside.text)
+    for earlier in (_Files.beside(output, number) for number in range(1, _SEARCHED_DRAFTS + 1)):
+        if earlier.job() == job:
+            earlier.move_to(files)
+            return True
+    return False
 
 
 def _copy(source: epath.Path | Path, target: epath.Path | Path) -> None:
@@ -45,11 +87,9 @@ class Draft:
         """`job` is all that decides the results. Another job's rows are set aside, not mixed in."""
         self.rows: dict[int, _Stretch] = {}
         self._output, self._exits = output, ExitStack()
-        self._files = (output.with_name(f"{output.name}.partial"), output.with_name(f".{output.name}.journal"))
+        self._files = _Files.beside(output)
         header = json.dumps({"format_version": _FORMAT_VERSION, **job}).encode() + b"\n"
-        goes_on = self._belongs_to(header)
-        if not goes_on:
-            self._set_aside()
+        goes_on = _take_up(output, json.loads(header))
         folder = Path(self._exits.enter_context(tempfile.TemporaryDirectory()) if in_bucket(output) else output.parent)
         self._copies = [folder / file.name for file in self._files]
         if in_bucket(output) and goes_on:
@@ -71,19 +111,6 @@ class Draft:
                 return
         for file in self._files:
             file.unlink(missing_ok=True)
-
-    def _belongs_to(self, header: bytes) -> bool:
-        if not all(file.exists() for file in self._files):
-            return False
-        with self._files[1].open("rb") as journal:
-            return journal.readline() == header
-
-    def _set_aside(self) -> None:
-        text = self._files[0]
-        if text.exists() and text.stat().length:
-            places = (text.with_name(f"{self._output.name}.{number}.partial") for number in itertools.count(1))
-            text.rename(place := next(place for place in places if not place.exists()))
-            log.warning("%s came from another model, data or settings. It is now %s. Starting again.", text, place)
 
     def _keep_whole_rows(self) -> None:
         """A kill may have cut either file short, and a crash may have left NUL bytes."""

@@ -198,7 +198,7 @@ def _job(settings: GenerateSettings) -> RowJob:
                     yield asked[completion.number], [as_json(reply) for reply in samples]
         yield from skipped
 
-    return RowJob(generator.session, dataset, results, {"sampling": dataclasses.asdict(generator.sampling)})
+    return RowJob(generator.session, dataset, results, {"the sampling": dataclasses.asdict(generator.sampling)})
 
 
 def _decoding_problem(dataset: Dataset, index: int) -> str | None:

@@ -2,10 +2,10 @@
 
 import json
 import logging
+import os
 import sys
-from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -29,11 +29,13 @@ log = logging.getLogger(__name__)
 
 type RowResult = tuple[int, list[Json]]  # a row's index and its lines; a skipped row has none
 
-# These change no result, rounding aside. The model and the dtype are told by what they resolve to.
+# These change no result, rounding aside.
 _FREE_TO_CHANGE = (
-    *("--model", "--output", "--dtype", "--mesh.", "--hosts.", "--kernels.", "--compile"),
+    *("--output", "--mesh.", "--hosts.", "--kernels.", "--compile"),
     *("--batch_size", "--packing", "--max_buckets", "--prefill_chunk", "--skip_bad_rows"),
 )
+# These are compared by what they resolve to, so another path to the same file is no change.
+_RESOLVED = ("--model", "--data", "--media_dir", "--chat_template", "--dtype")
 
 
 @dataclass(frozen=True)
@@ -54,13 +56,17 @@ class RowJob:
                 following += 1
 
     def identity(self, settings: ModelSettings) -> Json:
-        source = self.session.source
+        """All that decides the results, by the name that a change of it is reported under."""
+        source, files, flags = self.session.source, self.dataset.files, settings.flags()
+        root = os.path.commonpath(files)  # with several files, their names are part of the rows' default ids
         return {
-            "flags": {flag: value for flag, value in settings.flags().items() if not flag.startswith(_FREE_TO_CHANGE)},
-            "dtype": self.session.execution.dtype,
-            "weights": [source.fingerprint, source.run and source.run.fingerprint(), source.lora.scale],
-            "model": [asdict(source.base_files), asdict(source.conventions)],
-            "data": [self.dataset.fingerprint, self.dataset.contents],
+            **{flag: value for flag, value in flags.items() if not flag.startswith(_FREE_TO_CHANGE + _RESOLVED)},
+            "--dtype": self.session.execution.dtype,
+            "the weights": [source.fingerprint, source.run and source.run.fingerprint(), source.lora.scale],
+            "the model's files": asdict(source.base_files),
+            "the template, thinking mode or video frames": asdict(source.conventions),
+            "the data": [self.dataset.fingerprint, self.dataset.contents],
+            "the data's file names": [str(file.relative_to(root)) for file in files],
             **self.facts,
         }
 
@@ -84,13 +90,9 @@ def _is_stream(output: str) -> bool:
 
 
 def _stream(rows: Iterable[Json], output: str | None) -> None:
-    if jax.process_index() > 0:  # it must still take its part in the work
-        deque(rows, maxlen=0)
-    elif output is None:
-        sys.stdout.writelines(map(_as_text, rows))
-    else:
-        with Path(output).expanduser().open("w", encoding="utf-8") as file:
-            file.writelines(map(_as_text, rows))
+    place = output if jax.process_index() == 0 else os.devnull
+    with Path(place).expanduser().open("w", encoding="utf-8") if place else nullcontext(sys.stdout) as file:
+        file.writelines(map(_as_text, rows))
 
 
 @contextmanager
@@ -134,15 +136,13 @@ def write_rows(settings: ModelSettings, output: str | None, make_job: Callable[[
         done = set(range(end)) - set(gaps)
         if done:
             log.info("Going on from the %d rows of %d that are finished.", len(done), len(job.dataset))
-        results = job.results(done)
-        if draft is None:
-            deque(results, maxlen=0)
-            return
-        bar = tqdm(results, initial=len(done), total=len(job.dataset), unit="row", mininterval=1)
+        bar = tqdm(initial=len(done), total=len(job.dataset), unit="row", mininterval=1, disable=draft is None)
         with logging_redirect_tqdm(), bar:
-            for index, lines in bar:
-                draft.add(index, "".join(map(_as_text, lines)).encode(errors="backslashreplace"))
-        _replace(target, draft.in_order())
+            for index, lines in job.results(done):
+                if draft:
+                    draft.add(index, "".join(map(_as_text, lines)).encode(errors="backslashreplace"))
+                bar.update()
+        on_first_host(lambda: draft and _replace(target, draft.in_order()))
 
 
 def _as_end_and_gaps(indices: Collection[int]) -> tuple[int, list[int]]:

@@ -190,6 +190,10 @@ def start_jax(settings: ModelSettings) -> None:
             jax.config.update("jax_num_cpu_devices", devices)
     if (hosts.detect or hosts.count > 1) and not jax.distributed.is_initialized():
         jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM outside the loop
+        # A program records the calls that led to it, and hosts whose programs differ even in that wait for each other
+        # for ever. So none are recorded, and no host takes a program that has them from its cache.
+        jax.config.update("jax_traceback_in_locations_limit", 0)
+        jax.config.update("jax_compilation_cache_include_metadata_in_key", True)
         if hosts.detect:
             jax.distributed.initialize()
         else:

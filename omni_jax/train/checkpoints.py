@@ -1,5 +1,6 @@
 """Saving a run."""
 
+import collections
 import contextlib
 import itertools
 import logging
@@ -49,13 +50,26 @@ def _saving(place: epath.Path) -> Iterator[None]:
         raise UserError(f"Cannot save {place}: {first_cause(error)}. Earlier checkpoints are kept.") from None
 
 
+def _list_when_saved(checkpoint: epath.Path, saved: Future[None]) -> None:
+    """The checkpoint is whole without its checksums, so a failure here does not stop the run."""
+    if saved.exception():
+        return
+    try:
+        write_checksums(checkpoint)
+    except Exception as error:  # gcsfs's errors are no OSErrors
+        log.warning("%s is saved without checksums: %s.", checkpoint, first_cause(error))
+
+
 def _has_no_traceback(record: logging.LogRecord) -> bool:
     """Each of Orbax's threads logs the failure that it then raises."""
     return not record.exc_info
 
 
 class Checkpoints:
-    """Saves in the background, under the caller's claim. Leaving the `with` block waits for the last save."""
+    """Saves in the background, under the caller's claim. Leaving the `with` block waits for the last save.
+
+    A checkpoint's checksums are taken after it is complete, and may overlap the next save.
+    """
 
     def __init__(self, folder: epath.Path, record: RunRecord, trainer: Trainer, start: int) -> None:
         """`start` is the step of the checkpoint that the trainer was loaded from, or 0."""
@@ -80,30 +94,36 @@ class Checkpoints:
             preservation_policy=ocp.training.preservation_policies.LatestN(record.keep_checkpoints),
             cleanup_tmp_directories=True,
         )
-        self._background = ThreadPoolExecutor(1, "checksums")
+        self._keep = record.keep_checkpoints or 1
+        self._watcher, self._lister = ThreadPoolExecutor(1, "save"), ThreadPoolExecutor(1, "checksums")
         self._pending: Future[None] | None = None
+        self._lists = collections.deque[Future[None]]()  # the oldest first
 
     def __enter__(self) -> Self:
         logging.getLogger("absl").addFilter(_has_no_traceback)
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
-        self._background.shutdown(wait=False)
+        self._watcher.shutdown(wait=False)
+        self._lister.shutdown(wait=False)
         if kind is None or jax.process_count() == 1:  # after a failure, other hosts may never reach the barrier
             self.wait()
             self._checkpointer.close()
             logging.getLogger("absl").removeFilter(_has_no_traceback)
 
-    def wait(self) -> None:
+    def wait(self, unlisted: int = 0) -> None:
+        """For the last save, and for the checksums of all but the newest `unlisted` checkpoints."""
         if self._pending:
             self._pending.result()
+        while len(self._lists) > unlisted:
+            self._lists.popleft().result()
 
     def raise_if_failed(self) -> None:
         if self._pending and self._pending.done():
-            self.wait()
+            self._pending.result()
 
     def save(self, progress: Progress) -> None:
-        self.wait()
+        self.wait(unlisted=self._keep - 1)  # this save deletes the others
         checkpoint = self._folder / str(progress.step)
         contents = {
             "weights": self._trainer.changing,
@@ -116,6 +136,6 @@ class Checkpoints:
         def finish() -> None:
             with _saving(checkpoint):
                 response.result()
-                write_checksums(checkpoint)
 
-        self.newest, self._pending = progress.step, self._background.submit(finish)
+        self.newest, self._pending = progress.step, self._watcher.submit(finish)
+        self._lists.append(self._lister.submit(_list_when_saved, checkpoint, self._pending))

@@ -11,6 +11,7 @@ from omni_jax.data.plans import Position
 from omni_jax.errors import UserError
 from omni_jax.train.metrics import METRICS, read_metrics
 from omni_jax.weights.checksums import DamagedCheckpoint, verify
+from omni_jax.weights.peft import ADAPTER_CONFIG
 from omni_jax.weights.run import CHECKPOINTS, INHERITED, RECORD, RunRecord, SavedRun, saved_steps
 
 log = logging.getLogger(__name__)
@@ -82,7 +83,7 @@ def _newest_whole(folder: epath.Path, record: RunRecord, steps: list[int]) -> Sa
 def run_to_resume(folder: epath.Path, record: RunRecord, dataset: Dataset | None = None) -> SavedRun | None:
     """The run in `folder`, if it has a checkpoint and `record` continues it. Nothing is written."""
     if not (folder / RECORD).exists():
-        for name in (METRICS, CHECKPOINTS, INHERITED, "config.json"):
+        for name in (METRICS, CHECKPOINTS, INHERITED, "config.json", ADAPTER_CONFIG):
             if (folder / name).exists():
                 raise UserError(f"{folder} holds {name} but no {RECORD}, so it is not a run. Choose another --output.")
         return None

@@ -34,19 +34,22 @@ def _sha256(file: epath.Path) -> str:
         return hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[arg-type]
 
 
+def _files_of(host: int, checkpoint: epath.Path) -> Iterator[epath.Path]:
+    """No host enters another's folder: on a pod, that would be thousands of requests from each."""
+    for part in [path for path in checkpoint.iterdir() if path.is_dir()]:
+        for entry in part.iterdir():
+            if host == (int(writer[1]) if (writer := _WRITER.fullmatch(entry.name)) else 0):
+                yield from files_in(entry) if entry.is_dir() else [entry]
+
+
 def write_checksums(checkpoint: epath.Path) -> None:
     """Each host lists the files that it wrote. A bucket guards its own bytes, so there only sizes are listed."""
-
-    def is_ours(name: str) -> bool:
-        writer = _WRITER.search(name)
-        return jax.process_index() == (int(writer[1]) if writer else 0)
 
     def describe(name: str) -> tuple[int, str | None]:
         file = checkpoint / name
         return file.stat().length, None if in_bucket(file) else _sha256(file)
 
-    files = (file for part in checkpoint.iterdir() if part.is_dir() for file in files_in(part))
-    names = [name for file in files if is_ours(name := file.relative_to(checkpoint).as_posix())]
+    names = [file.relative_to(checkpoint).as_posix() for file in _files_of(jax.process_index(), checkpoint)]
     with ThreadPoolExecutor(_READERS) as pool:
         listed = dict(zip(names, pool.map(describe, names), strict=True))
     draft = checkpoint / f"checksums.{jax.process_index()}.tmp"
@@ -89,11 +92,21 @@ def _trial_reads(part: epath.Path) -> Iterator[_Check]:
     yield from (partial(read, key) for key in keys)
 
 
+def _has_every_list(checkpoint: epath.Path, arrays: Collection[str]) -> bool:
+    """A kill may have come after some hosts had written theirs."""
+    entries = (entry.name for part in arrays for entry in (checkpoint / part).iterdir())
+    hosts = {"0", *(writer[1] for name in entries if (writer := _WRITER.fullmatch(name)))}
+    return {f"checksums.{host}" for host in hosts} <= {file.name for file in checkpoint.iterdir()}
+
+
 def _checks(checkpoint: epath.Path, arrays: Collection[str], others: Collection[str]) -> Sequence[_Check]:
-    if listed := read_checksums(checkpoint):
-        parts = tuple(f"{part}/" for part in (*arrays, *others))
-        return [partial(_compare, checkpoint, name, *entry) for name, entry in listed.items() if name.startswith(parts)]
-    return [check for part in arrays for check in _trial_reads(checkpoint / part)]
+    listed, parts = read_checksums(checkpoint), tuple(f"{part}/" for part in (*arrays, *others))
+    checks: list[_Check] = [
+        partial(_compare, checkpoint, name, *entry) for name, entry in listed.items() if name.startswith(parts)
+    ]
+    if not _has_every_list(checkpoint, arrays):
+        checks += [check for part in arrays for check in _trial_reads(checkpoint / part)]
+    return checks
 
 
 def verify(checkpoint: epath.Path, arrays: Collection[str], others: Collection[str] = ()) -> None:

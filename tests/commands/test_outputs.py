@@ -1,5 +1,6 @@
 """No command overwrites an input or another job's output, and generate and score go on where they stopped."""
 
+import errno
 import shutil
 import time
 
@@ -68,7 +69,7 @@ def test_an_interrupted_job_goes_on_and_another_job_does_not_take_its_rows(
 ):
     added, add = [], Draft.add
 
-    def run(*more, rows=None):
+    def run(data="a.jsonl", rows=None):
         def add_or_stop(draft, index, text):
             if len(added) == rows:
                 raise KeyboardInterrupt
@@ -77,7 +78,7 @@ def test_an_interrupted_job_goes_on_and_another_job_does_not_take_its_rows(
 
         added.clear()
         monkeypatch.setattr(Draft, "add", add_or_stop)
-        command.main(["--model", "model", "--data", "a.jsonl", "--output", "out.jsonl", *flags.split(), *more])
+        command.main(["--model", "model", "--data", str(data), "--output", "out.jsonl", *flags.split()])
         return read_jsonl("out.jsonl")
 
     expected = run()
@@ -86,7 +87,8 @@ def test_an_interrupted_job_goes_on_and_another_job_does_not_take_its_rows(
         run(rows=5)
     finished = set(added)
     assert read_jsonl("out.jsonl") == expected
-    for line, whole in zip(run(), expected, strict=True):
+    (workspace / "link.jsonl").symlink_to("a.jsonl")
+    for line, whole in zip(run(data=workspace / "link.jsonl"), expected, strict=True):
         assert line == whole | {"logprobs": pytest.approx(whole["logprobs"], abs=1e-5)}
     assert set(added) == set(range(12)) - finished and "5/12" in capsys.readouterr().err
     assert [path.name for path in workspace.glob("*out*")] == ["out.jsonl"]
@@ -96,7 +98,7 @@ def test_an_interrupted_job_goes_on_and_another_job_does_not_take_its_rows(
     lines = (workspace / "out.jsonl.partial").read_bytes()
     write_jsonl("a.jsonl", text_chats(12)[::-1])
     assert run()[0]["id"] == 11 and len(added) == 12
-    assert (workspace / "out.jsonl.1.partial").read_bytes() == lines and "Starting again" in caplog.text
+    assert (workspace / "out.jsonl.1.partial").read_bytes() == lines and "differs in the data." in caplog.text
 
 
 def test_generate_skips_a_picture_that_is_cut_short(workspace, caplog):
@@ -122,8 +124,18 @@ def test_generate_skips_a_picture_that_is_cut_short(workspace, caplog):
     assert "a.jsonl, line 6" in caplog.text
 
 
-def interrupted_draft(output, rows):
-    with pytest.raises(KeyboardInterrupt), Draft(output, {"seed": 0}) as draft:
+def test_generate_writes_to_a_bucket_and_into_its_own_data_folder(workspace, monkeypatch):
+    monkeypatch.setattr(claims, "_POLL_SECONDS", 0)
+    flags = "--model model --data ds --max_new_tokens 3 --temperature 1 --samples 2 --output"
+    with mock_bucket(workspace):
+        for output in ["gs://bucket/out.jsonl", "ds/out.jsonl"] * 2:
+            generate.main([*flags.split(), output])
+    assert [path.name for path in (workspace / "bucket").iterdir()] == ["out.jsonl"]
+    assert read_jsonl("bucket/out.jsonl") == read_jsonl("ds/out.jsonl") and len(read_jsonl("ds/out.jsonl")) == 24
+
+
+def interrupted_draft(output, rows, seed=0):
+    with pytest.raises(KeyboardInterrupt), Draft(output, {"seed": seed}) as draft:
         for index, text in rows.items():
             draft.add(index, text)
         raise KeyboardInterrupt
@@ -140,14 +152,32 @@ def test_a_row_that_a_crash_spoilt_is_done_again(name, tail, tmp_path):
         assert b"".join(draft.in_order()) == b"again\ntwo\n"
 
 
-def test_a_draft_reaches_a_bucket_by_upload(tmp_path):
+@pytest.mark.parametrize("in_bucket", [False, True])
+def test_a_start_with_a_mistyped_flag_costs_no_finished_row(in_bucket, tmp_path, caplog):
+    (tmp_path / "bucket").mkdir()
     with mock_bucket(tmp_path):
-        (output := epath.Path("gs://bucket/out")).parent.mkdir(parents=True)
+        output = epath.Path("gs://bucket/out" if in_bucket else tmp_path / "bucket" / "out")
         interrupted_draft(output, {1: b"one\n"})
+        interrupted_draft(output, {0: b"other\n"}, seed=1)
         interrupted_draft(output, {0: b"zero\n"})
-        with Draft(output, {"seed": 0}) as draft:
-            assert b"".join(draft.in_order()) == b"zero\none\n"
-    assert not list((tmp_path / "bucket").iterdir())
+        for seed, text in enumerate([b"zero\none\n", b"other\n"]):
+            with Draft(output, {"seed": seed}) as draft:
+                assert b"".join(draft.in_order()) == text
+    assert "differs in seed" in caplog.text and not list((tmp_path / "bucket").iterdir())
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+def test_a_file_system_without_locks_takes_a_lease(code, tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(code, "no locks")
+
+    monkeypatch.setattr("fcntl.flock", refuse)
+    for name, seconds in (("_RENEWAL_SECONDS", 0.02), ("_POLL_SECONDS", 0.01)):
+        monkeypatch.setattr(claims, name, seconds)
+    output, marker = epath.Path(tmp_path / "run"), epath.Path(tmp_path / "run" / ".claim")
+    with claims.claim(output, marker), pytest.raises(UserError, match="Another job"), claims.claim(output, marker):
+        pass
+    assert not output.exists()
 
 
 def test_in_a_bucket_a_living_claim_refuses_a_second_job_and_a_dead_one_expires(tmp_path, monkeypatch):

@@ -36,6 +36,7 @@ def wait_for(condition, *processes):
 
 @contextlib.contextmanager
 def hosts(count, settings, logs, command="train"):
+    """The second starts as `omni-jax` does, so that the hosts reach each compile through different calls."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         job = {"hosts.coordinator": f"127.0.0.1:{probe.getsockname()[1]}", "hosts.count": count} if count > 1 else {}
@@ -43,7 +44,8 @@ def hosts(count, settings, logs, command="train"):
         processes = []
         for index in range(count):
             log = stack.enter_context((logs / f"host{index}.log").open("w"))
-            processes.append(start_command(command, *flags(settings | job | {"hosts.index": index}), stdout=log))
+            arguments = flags(settings | job | {"hosts.index": index})
+            processes.append(start_command(command, *arguments, as_installed=index > 0, stdout=log))
             stack.callback(processes[-1].kill)
         try:
             yield processes

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import resource
 import shutil
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,7 @@ from omni_jax.paths import files_in
 from omni_jax.train.checkpoints import Checkpoints, claim_run
 from omni_jax.train.metrics import read_metrics
 from omni_jax.train.optimizer import Optimizer
+from omni_jax.weights.checksums import read_checksums, write_checksums
 from omni_jax.weights.run import RunRecord, saved_steps
 from omni_jax.weights.source import Source
 from tests.support import CHECKPOINT, edit_json, text_chats, write_jsonl
@@ -114,6 +116,36 @@ def test_a_damaged_checkpoint_is_passed_over_and_kept(format_, damage, settings,
     assert "checkpoints/3 is damaged" in caplog.text and "Resuming from step 2" in caplog.text
     assert contents(run / "damaged" / "3.1") == damaged
     assert saved_steps(epath.Path(run)) == [3, 2, 1]
+
+
+def test_a_cut_file_is_found_if_its_host_was_killed_before_listing_it(settings, tmp_path):
+    checkpoint = tmp_path / "run" / "checkpoints" / "3"
+    others = {name: entry for name, entry in read_checksums(epath.Path(checkpoint)).items() if "process_0" not in name}
+    (checkpoint / "checksums.0").rename(checkpoint / "checksums.1").write_text(json.dumps(others))
+    assert Source.open(settings.output).run.step == 3
+    cut_short(largest_file(checkpoint / "weights"))
+    with pytest.raises(UserError, match="checkpoints/3 is damaged"):
+        Source.open(settings.output)
+
+
+def test_slow_checksums_hold_up_no_save_and_failed_ones_stop_no_run(settings, monkeypatch, caplog):
+    saved, save = threading.Event(), Checkpoints.save
+
+    def save_and_tell(checkpoints, progress):
+        save(checkpoints, progress)
+        if progress.step == 5:
+            saved.set()
+
+    def write_late_or_fail(checkpoint):
+        if not saved.wait(20) or checkpoint.name == "5":
+            raise OSError("Stale file handle")
+        write_checksums(checkpoint)
+
+    monkeypatch.setattr(Checkpoints, "save", save_and_tell)
+    monkeypatch.setattr("omni_jax.train.checkpoints.write_checksums", write_late_or_fail)
+    fine_tune(changed(settings, steps=5, keep_checkpoints=2))
+    lists = Path(settings.output).glob("checkpoints/*/checksums.0")
+    assert [file.parent.name for file in lists] == ["4"] and "5 is saved without checksums" in caplog.text
 
 
 def test_a_run_with_no_whole_checkpoint_is_left_alone(settings, tmp_path):
@@ -237,6 +269,15 @@ def test_another_programs_run_json_is_left_alone(text, small_model, tmp_path):
     with pytest.raises(UserError, match="another program's"):
         fine_tune(settings)
     assert contents(tmp_path / "run") == {"run.json": text.encode()}
+
+
+@pytest.mark.parametrize("name", ["config.json", "adapter_config.json", "metrics.jsonl"])
+def test_the_folder_of_a_model_or_of_another_trainer_is_left_alone(name, small_model, tmp_path):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run" / name).write_text("{}")
+    with pytest.raises(UserError, match=f"holds {name}"):
+        fine_tune(job(small_model, tmp_path))
+    assert contents(tmp_path / "run") == {name: b"{}"}
 
 
 def test_a_save_that_fails_is_one_line_and_costs_no_checkpoint(settings, monkeypatch, caplog):

@@ -11,7 +11,7 @@ from pathlib import Path
 import av
 import numpy as np
 
-from omni_jax import Lora, ScoreSettings, TrainSettings, fine_tune, score
+from omni_jax import ExportSettings, Lora, ScoreSettings, TrainSettings, export, fine_tune, score
 from omni_jax.demo import media, model
 
 SETTINGS = {"steps": 4, "seq_len": 256, "batch_size": 2, "max_buckets": 1, "learning_rate": 1e-2, "checkpoint_every": 2}
@@ -60,7 +60,9 @@ def write_run(folder, name, lora):
     lines = (run / "metrics.jsonl").read_text().splitlines(keepends=True)
     (run / "metrics.jsonl").write_text("".join(lines[:2]))
     scores = list(score(ScoreSettings(model=str(run), data=data, seq_len=SETTINGS["seq_len"], max_buckets=1)))
-    for file in (run / "run.json", *run.rglob("commit_success.txt")):
+    if lora.rank:
+        export(ExportSettings(model=str(run), output=str(folder / "adapter"), format="peft"))
+    for file in (run / "run.json", *run.rglob("commit_success.txt"), *folder.glob("adapter/*.json")):
         file.write_text(file.read_text().replace(str(folder), "/moved"))
     expected = {"settings": SETTINGS, "losses": [line["loss"] for line in history], "scores": scores}
     (folder / f"{name}.json").write_text(json.dumps(expected) + "\n")

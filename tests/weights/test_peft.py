@@ -20,8 +20,9 @@ from omni_jax.weights.peft import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from omni_jax.weights.source import Source
 from tests.goldens.family import write_sibling
 from tests.goldens.ours import load_float32
-from tests.support import CHECKPOINT, assert_trees_close, on_mesh
+from tests.support import CHECKPOINT, assert_trees_close, edit_json, on_mesh
 from tests.weights.runs import assert_same_bits, read_tensors, write_run
+from tests.weights.stored_runs import STORED_RUNS, stored_run
 
 QUERY = "base_model.model.language_model.model.layers.3.mixer.q_proj.lora_A.weight"
 
@@ -78,6 +79,14 @@ def test_the_default_layout_is_vllms(sibling, tmp_path):
     assert any(name.endswith("mixer.experts.3.up_proj.lora_A.weight") for name in values)
     assert read_json(folder / ADAPTER_CONFIG)["modules_to_save"] is None
     assert_same_bits(merged(folder), expected)
+
+
+def test_an_adapter_that_the_first_release_exported_opens_and_converts_for_vllm(tmp_path):
+    folder = shutil.copytree(STORED_RUNS / "adapter", tmp_path / "adapter")
+    edit_json(folder / ADAPTER_CONFIG, base_model_name_or_path=str(STORED_RUNS / "base"))
+    expected = merged(stored_run(tmp_path, "lora").settings.output)
+    assert_same_bits(merged(folder), expected)
+    assert_same_bits(merged(to_peft(folder, tmp_path / "converted", "vllm")), expected)
 
 
 def test_for_vllm_an_experts_other_projection_gets_zeros(tmp_path):
