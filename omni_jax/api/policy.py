@@ -12,6 +12,7 @@ from omni_jax.batch import Batch, Bucket
 from omni_jax.errors import UserError
 from omni_jax.generate.completion import Completion, Request
 from omni_jax.generate.engine import PREFILL_CHUNK, Engine
+from omni_jax.hosts import on_first_host
 from omni_jax.inputs.chat import Chat
 from omni_jax.inputs.example import Example
 from omni_jax.model.state import weights_of
@@ -64,7 +65,7 @@ class Policy:
             self._record = settings.record(source, trainer, {})
             resume = run_to_resume(absolute_path(settings.output), self._record) if settings.output else None
             self.steps = self._saved_step = Progress.of(resume).step
-            self._newest_step = latest_step(resume.folder) if resume else None  # a damaged one may follow the saved
+            self._newest_step = self._stored_step() if resume else None  # a damaged one may follow the saved
             self.trainer = trainer.loaded(source, settings.seed, resume)
 
     def prepare(self, chat: Chat, *, generation_prompt: bool = True) -> Example:
@@ -128,13 +129,17 @@ class Policy:
         """As a run's folder, which every command takes as its model."""
         folder = absolute_path(required(self.settings.output, "output"))
         with claim_run(folder), self.session.active():
-            if latest_step(folder) != self._newest_step:
+            if self._stored_step() != self._newest_step:
                 raise UserError(f"Another job has saved in {folder} since this Policy read it. Choose another output.")
             if self._newest_step is not None and self.steps == self._saved_step:
                 return
             with Checkpoints(folder, self._record, self.trainer, self._saved_step) as saver:
                 saver.save(Progress(self.steps))
         self._saved_step = self._newest_step = self.steps
+
+    def _stored_step(self) -> int | None:
+        """The newest, as the first host sees it. The others' listings of a bucket may be stale."""
+        return on_first_host(lambda: latest_step(absolute_path(required(self.settings.output, "output"))))
 
     def _admit(self, batch: Batch) -> Batch:
         return admit(batch, self.session.config, self.session.mesh)

@@ -8,7 +8,7 @@ from typing import Any
 
 from omni_jax.api.datasets import read_dataset
 from omni_jax.api.generate import SamplingSettings
-from omni_jax.api.session import required
+from omni_jax.api.session import required, start_jax
 from omni_jax.api.train import TrainSettings, open_run, run_training
 from omni_jax.data.dataset import Dataset
 from omni_jax.data.loader import Loader
@@ -86,6 +86,7 @@ class RlSettings(SamplingSettings, TrainSettings):
 
 def reinforce(settings: RlSettings) -> list[Figures]:
     """Raise a reward with GRPO. Returns the lines of metrics.jsonl."""
+    start_jax(settings)  # a reward's module may use JAX as it is imported
     rewards = [load_reward(name) for name in required(settings.reward_names or None, "reward")]
     with open_run(settings, for_prompts=True) as session:
         planner = settings.planner(settings.dataset(session.processor), settings.seed)

@@ -23,9 +23,12 @@ from omni_jax.rl.expressions import final_expressions
 type Reward = Callable[[str, Json], float]
 
 
+def _answer(row: Json) -> object:
+    return next((row[key] for key in ("answer", "expected_answer") if row.get(key) is not None), None)
+
+
 def _expected(row: Json) -> str | int | float:
-    answer = next((row[key] for key in ("answer", "expected_answer") if row.get(key) is not None), None)
-    if answer is None:
+    if (answer := _answer(row)) is None:
         raise UserError('the row has no "answer"')
     if isinstance(answer, list) and len(answer) == 1:
         answer = answer[0]
@@ -119,7 +122,7 @@ def own_reward_failures(names: Sequence[str], dataset: Dataset) -> list[str]:
     rewards, failures = [load_reward(name) for name in names if name not in _BUILT_IN], []
     for index in range(len(dataset) if rewards else 0):
         chat = dataset.chat(index)
-        reply = str(chat.row.get("answer") or chat.row.get("expected_answer") or "I do not know.")
+        reply = "I do not know." if (answer := _answer(chat.row)) is None else str(answer)
         try:
             for reward in rewards:
                 checked_reward(reward, reply, chat.row, f"prompt {chat.id!r}")

@@ -15,7 +15,7 @@ from omni_jax.rl.grpo import Grpo
 from omni_jax.sharding import MeshShape
 from omni_jax.train.optimizer import Optimizer
 from omni_jax.weights.lora import Lora
-from tests.support import write_jsonl
+from tests.support import read_jsonl, write_jsonl
 
 
 def test_the_loss_of_a_case_worked_on_paper():
@@ -105,10 +105,11 @@ def test_sampler_and_trainer_agree_before_and_after_updates(settings, changes):
 
 
 @pytest.mark.slow
-def test_nothing_is_clipped_in_bfloat16(settings):
+def test_nothing_is_clipped_in_bfloat16(settings, tmp_path):
+    text = write_jsonl(tmp_path / "text.jsonl", [{"prompt": "What is this?"}] * 2)  # towers take long to compile
     narrow = Grpo(group_size=4, clip_low=1e-4, clip_high=1e-4)  # this small model's gap is far below the real one's
-    history = reinforce(dataclasses.replace(settings, dtype="bfloat16", grpo=narrow, steps=2))
-    assert all(line["logprob_gap"] > 1e-3 and line["clipped_share"] == 0 for line in history)
+    (line,) = reinforce(dataclasses.replace(settings, data=str(text), dtype="bfloat16", grpo=narrow, steps=1))
+    assert line["logprob_gap"] > 1e-3 and line["grad_norm"] > 0 and line["clipped_share"] == 0
 
 
 def test_a_resumed_run_samples_the_same(settings, tmp_path):
@@ -135,6 +136,9 @@ def test_a_file_that_breaks_mid_run_costs_only_its_group(settings, tmp_path, cap
     last = reinforce(dataclasses.replace(settings, eval_data=settings.data, skip_bad_rows=True))[-1]
     assert last["broken_examples"] == 2 and last["eval_reward"] > 0
     assert f"Left out of the evaluation: {settings.data}, line 1" in caplog.text
+    only_broken = write_jsonl(tmp_path / "broken.jsonl", read_jsonl(settings.data)[:1])
+    with pytest.raises(UserError, match=r"No row of .* could be evaluated"):
+        reinforce(dataclasses.replace(settings, eval_data=str(only_broken), output=str(tmp_path / "other"), steps=1))
 
 
 @pytest.mark.parametrize("kind", [RlPlanSettings, RlCheckSettings])
