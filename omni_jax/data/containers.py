@@ -15,7 +15,9 @@ from omni_jax.errors import UserError
 
 MAX_ROW_BYTES = 2**26
 _OPEN_READERS = 64
-_DECODER = json.JSONDecoder(parse_constant=lambda _: None)  # pandas' empty cell is NaN
+_DECODER = json.JSONDecoder(
+    parse_constant=lambda name: None if name == "NaN" else float(name)
+)  # pandas' empty cell is NaN
 _SPACE = re.compile(r"[ \t\r\n]*")
 
 

@@ -136,7 +136,7 @@ def _add_slots(turn: Turn, kinds: Sequence[str]) -> None:
 
 
 def _fill(turns: Sequence[Turn], kind: str, column: Sequence[Media]) -> None:
-    placed, following = [], itertools.count()
+    placed, following = set[Media](), itertools.count()
     for turn in turns:
         for at, part in enumerate(turn.parts):
             if isinstance(part, str) or part.kind != kind:
@@ -146,7 +146,7 @@ def _fill(turns: Sequence[Turn], kind: str, column: Sequence[Media]) -> None:
                 if place not in range(len(column)):
                     raise UserError(f"a bare {kind} part stands for {kind} {place + 1}, but the row has {len(column)}")
                 part = turn.parts[at] = column[place]
-            placed.append(part)
+            placed.add(part)
     if not (unplaced := [media for media in column if media not in placed]):
         return
     questions = [turn for turn in turns if turn.role == "user"]

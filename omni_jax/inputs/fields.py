@@ -18,6 +18,7 @@ REPLY_BOOKKEEPING = (
     *("parsed", "parsed_arguments"),  # the copies that OpenAI's client adds
     *("prompt_token_ids", "generation_token_ids", "generation_log_probs"),  # NeMo Gym's
 )
+_SWITCHES = dict.fromkeys(("true", "1", "1.0"), True) | dict.fromkeys(("false", "0", "0.0"), False)
 _KIND_NAMES: dict[type, str] = {dict: "an object", list: "a list", str: "a string"}
 
 
@@ -35,6 +36,11 @@ def expect_nested[T](value: Any, kind: type[T], what: str) -> T:
         except (ValueError, RecursionError) as error:
             raise UserError(f"{what} must be {_KIND_NAMES[kind]}, and its text is not JSON: {error}") from None
     return expect(value, kind, what)
+
+
+def as_switch(value: Any) -> bool | None:
+    """True or false, also as 1 or 0 and as text. Anything else gives None."""
+    return _SWITCHES.get(str(value).strip().lower())
 
 
 def first_of(fields: Json, *keys: str) -> Any:

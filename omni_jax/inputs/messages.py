@@ -8,6 +8,7 @@ from omni_jax.errors import UserError
 from omni_jax.inputs.fields import (
     BOOKKEEPING,
     REPLY_BOOKKEEPING,
+    as_switch,
     expect,
     first_of,
     is_empty,
@@ -121,9 +122,9 @@ def _bookkeeping(turn: Turn) -> tuple[str, ...]:
 def _take_weight(fields: Json) -> bool | None:
     weights = {name: weight for name in _WEIGHTS if not is_empty(weight := fields.pop(name, None))}
     for name, weight in weights.items():
-        if weight not in (0, 1):
+        if as_switch(weight) is None:
             raise UserError(f"its `{name}` is {weight!r:.60}; a message is learned (1 or true) or not (0 or false)")
-    return all(weights.values()) if weights else None
+    return all(map(as_switch, weights.values())) if weights else None
 
 
 def _read_response_item(kind: Any, fields: Json, finder: MediaFinder) -> list[Turn]:

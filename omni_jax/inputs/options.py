@@ -2,7 +2,7 @@
 
 from omni_jax.config import Json
 from omni_jax.errors import UserError
-from omni_jax.inputs.fields import expect_nested, without_nulls
+from omni_jax.inputs.fields import as_switch, expect_nested, without_nulls
 
 THINKING_OPTIONS = ("enable_thinking", "truncate_history_thinking")
 
@@ -18,7 +18,7 @@ def take_options(fields: Json) -> Json:
         options |= without_nulls(expect_nested(stated, dict, "`chat_template_kwargs`"))
     for name in THINKING_OPTIONS:
         if name in options:
-            if options[name] not in (True, False):  # to a template, "false" is true
+            if (switch := as_switch(options[name])) is None:
                 raise UserError(f"`{name}` must be true or false, not {options[name]!r:.60}")
-            options[name] = bool(options[name])
+            options[name] = switch  # to a template, "false" is true
     return options

@@ -10,6 +10,7 @@ from omni_jax.inputs.messages import MAX_MESSAGES
 from tests.data.forms import opened, write_parquet
 from tests.data.test_rows import EXCHANGE, PICTURE, SOUND, VIDEO, call, chat, gym, messages, reply, result, seen, user
 from tests.inputs.media import row
+from tests.support import write_jsonl
 
 ASK, ANSWER = user("a"), reply("b")
 CITED = [{"type": "url_citation", "url": "https://example.org", "start_index": 0, "end_index": 1}]
@@ -68,6 +69,7 @@ def test_what_an_api_adds_to_a_reply_changes_nothing(fields, meant):
                 gym(ASK, **OFF),
                 gym(ASK, extra_body=OFF),
                 gym(ASK, metadata={"extra_body": json.dumps(OFF)}),
+                gym(ASK, metadata={"enable_thinking": "false"}),
                 gym(ASK) | {"enable_thinking": False},
             )
         ),
@@ -167,3 +169,8 @@ def test_nan_in_a_table_is_an_empty_cell(tmp_path):
     rows = [{"question": "a", "answer": answer} for answer in (0.5, float("nan"))]
     dataset = opened(write_parquet(tmp_path / "a.parquet", rows), skip_bad_rows=True)
     assert len(dataset) == 1 and "no assistant reply" in dataset.skipped[0]
+
+
+def test_infinity_is_no_empty_cell(tmp_path):
+    with pytest.raises(UserError, match="`weight` is -inf"):
+        opened(write_jsonl(tmp_path / "a.jsonl", [messages(ASK, reply("b", weight=float("-inf")))]))

@@ -32,6 +32,7 @@ class Author:
         self.columns = collections.defaultdict(list)
         self.placing = self.pick("parts", "parts", "bare", "tags")
         self.spelling = self.pick(("role", "content"), ("role", "content"), ("from", "value"))
+        self.api = self.pick("chat", "chat", "responses", "anthropic")  # how calls and results are written
         self.unspent = {kind: list(names) for kind, names in FILES.items()}
 
     def pick(self, *choices):
@@ -85,25 +86,40 @@ class Author:
                 more[self.pick("reasoning_content", "reasoning", "thinking")] = reasoning
             else:
                 content = f"{'<think>' * (form == 'tags')}{reasoning}\n</think>\n{content}"
-        if calls:
-            more["tool_calls"] = [self.call() for _ in range(calls)]
+        made, items = [self.call() for _ in range(calls)], []
+        if self.api == "responses":
+            items = [one | {"type": "function_call"} for one in made]
+        elif self.api == "anthropic":
+            content = [
+                *(content if isinstance(content, list) else [content]),
+                *(one | {"type": "tool_use"} for one in made),
+            ]
+        else:
+            more["tool_calls"] = made
         learned = self.chance(0.8)
         if not learned or self.chance(0.2):
             more[self.pick("weight", "loss", "loss_weight", "loss_scale", "train")] = self.pick(int, bool)(learned)
         self.replies.append((self.words[first:], reasoning, learned))
-        return self.message("assistant", content, **more)
+        return [self.message("assistant", content, **more), *items]
+
+    def results(self, contents):
+        if self.api == "responses":
+            return [self.oddity({"type": "function_call_output", "output": content}) for content in contents]
+        if self.api == "anthropic":
+            return [self.message("user", [self.oddity({"type": "tool_result", "content": one}) for one in contents])]
+        return [self.message("tool", content) for content in contents]
 
     def row(self):
         turns = [self.message("system", self.content(0.02))] if self.chance(0.3) else []
         for _ in range(self.pick(1, 1, 2, 3)):
             turns.append(self.message("user", self.content(0.3)))
             if calls := self.pick(0, 0, 0, 1, 2):
-                turns.append(self.reply(calls))
+                turns += self.reply(calls)
                 after = self.replies[-1][0][-1]
-                turns += [self.message("tool", self.content(0.3, after)) for _ in range(calls)]
+                turns += self.results([self.content(0.3, after) for _ in range(calls)])
             if self.chance(0.03):
                 turns.append(self.message("system", self.word()))
-            turns.append(self.reply(0))
+            turns += self.reply(0)
         return self.laid_out(turns) | self.columns | self.other_columns()
 
     def laid_out(self, turns):
@@ -111,7 +127,7 @@ class Author:
         if name != "prompt":
             return {name: turns}
         weights = [turn.keys() & {"weight", "loss", "loss_weight", "loss_scale", "train"} for turn in turns]
-        stated = [weight for turn, weight in zip(turns, weights, strict=True) if turn[self.spelling[0]] == "assistant"]
+        stated = [weight for turn, weight in zip(turns, weights, strict=True) if "assistant" in turn.values()]
         for at, (words, reasoning, learned) in enumerate(self.replies[:-1]):
             self.replies[at] = (words, reasoning, learned and bool(stated[at]))
         return {"prompt": turns[:-1], "completion": turns[-1:]}

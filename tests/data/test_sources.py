@@ -1,6 +1,7 @@
 """What --data may name, and media behind addresses."""
 
 import collections
+import dataclasses
 import fnmatch
 import http.server
 import itertools
@@ -11,6 +12,7 @@ import huggingface_hub
 import pytest
 
 from omni_jax.api.datasets import InputSettings, read_dataset
+from omni_jax.api.train import fine_tune
 from omni_jax.data.buckets import bucket_for, covers
 from omni_jax.data.plans import Planner
 from omni_jax.errors import UserError
@@ -18,7 +20,8 @@ from omni_jax.inputs import download
 from omni_jax.inputs.example import Limits
 from tests.data.forms import assert_same_inputs, model_inputs, opened, write_parquet, write_tar
 from tests.inputs.media import prepare, processor, row
-from tests.support import REFERENCE, write_jsonl
+from tests.support import REFERENCE, read_jsonl, write_jsonl
+from tests.train.test_resume import job
 
 PICTURE = (REFERENCE / "media/0.png").read_bytes()
 
@@ -149,6 +152,14 @@ def test_what_jobs_write_into_a_folder_of_data_is_not_data(tmp_path, data):
         (tmp_path / "ds" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "ds" / name).write_text(text)
     assert len(before) == 2 and (opened(data).files, opened(data).fingerprint) == (before.files, before.fingerprint)
+
+
+@pytest.mark.slow
+def test_a_run_in_its_datas_folder_resumes(small_model, tmp_path):
+    settings = dataclasses.replace(job(small_model, tmp_path), data=str(tmp_path))
+    fine_tune(settings)
+    fine_tune(dataclasses.replace(settings, steps=4))
+    assert [line["step"] for line in read_jsonl(tmp_path / "run/metrics.jsonl")] == [1, 2, 3, 4]
 
 
 @pytest.mark.parametrize(
