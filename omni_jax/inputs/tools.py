@@ -17,6 +17,10 @@ _FINISHED = {
 _CALL_BOOKKEEPING = (*REPLY_BOOKKEEPING, "function.parsed_arguments")
 
 
+class _FromText(dict[str, Any]):
+    """Arguments that were kept as text, so that no table has changed them."""
+
+
 def take_tools(row: Json) -> tuple[Json, ...]:
     """From `tools`, or from `functions`, as OpenAI first called them."""
     if "tools" not in row and "functions" not in row:
@@ -48,13 +52,16 @@ def _read_tool(tool: Json) -> Json:
 
 def read_calls(calls: Any) -> list[Json]:
     """`calls` is one call or a list of them, perhaps as text."""
-    if isinstance(calls, str):
+    if is_text := isinstance(calls, str):
         calls = expect_nested(calls if calls.lstrip().startswith("[") else f"[{calls}]", list, "`tool_calls`")
     listed = [calls] if isinstance(calls, dict) else expect(calls, list, "`tool_calls`")
-    return [read_call(without_nulls(expect_nested(call, dict, "a tool call"))) for call in listed]
+    return [
+        read_call(without_nulls(expect_nested(call, dict, "a tool call")), is_text=is_text or isinstance(call, str))
+        for call in listed
+    ]
 
 
-def read_call(fields: Json) -> Json:
+def read_call(fields: Json, *, is_text: bool = False) -> Json:
     if (kind := fields.pop("type", None)) not in _CALL_TYPES:
         raise UserError(f"a tool call has the type {kind!r:.60}, and only functions can be called")
     require_finished(fields)
@@ -68,8 +75,9 @@ def read_call(fields: Json) -> Json:
 
     name = expect(take_either("name"), str, "a tool call's `name`")
     # OpenAI keeps them as text; templates iterate over an object.
-    arguments = take_either("arguments", "parameters", "args", "input") or {}
-    function = {"name": name, "arguments": expect_nested(arguments, dict, "a tool call's `arguments`")}
+    stated = take_either("arguments", "parameters", "args", "input") or {}
+    arguments = expect_nested(stated, dict, "a tool call's `arguments`")
+    function = {"name": name, "arguments": _FromText(arguments) if is_text or isinstance(stated, str) else arguments}
     refuse_rest(fields, "a tool call", _CALL_BOOKKEEPING)
     return {"type": "function", "function": function} | ({} if id_ is None else {"id": id_})
 
@@ -83,6 +91,8 @@ def require_finished(fields: Json) -> None:
 def typed_call(call: Json, tools: tuple[Json, ...]) -> Json:
     """With its arguments as the tool's schema says."""
     function = call["function"]
+    if isinstance(function["arguments"], _FromText):
+        return call
     definitions = (tool.get("function", tool) for tool in tools)
     schema = next((tool.get("parameters") for tool in definitions if tool["name"] == function["name"]), None)
     return call | {"function": function | {"arguments": restored_value(function["arguments"], schema)}}

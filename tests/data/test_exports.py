@@ -157,6 +157,14 @@ def test_a_null_that_may_be_meant_stays(parameters):
     assert seen(calling(parameters, n=None))[1] == ["<tool_call>gauge n=None</tool_call>"]
 
 
+def test_arguments_that_are_text_stay_as_they_are_written():
+    fields = calling({"properties": {"n": {"type": "integer"}, "to": {"type": "string"}}})
+    written = {"n": 3.0, "to": None}
+    for calls in ([{"name": "gauge", "arguments": json.dumps(written)}], json.dumps([call(**written)])):
+        fields["messages"][1]["tool_calls"] = calls
+        assert seen(fields)[1] == ["<tool_call>gauge n=3.0 to=None</tool_call>"]
+
+
 def test_a_schemas_references_are_followed():
     node = {"properties": {"n": {"type": "integer"}, "next": {"$ref": "#/$defs/Node"}}}
     parameters = {"properties": {"at": {"allOf": [{"$ref": "#/$defs/Node"}]}}, "$defs": {"Node": node}}
