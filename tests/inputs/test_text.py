@@ -166,7 +166,7 @@ def test_tags_place_media_and_must_match_their_count():
         (row(image="media/0.png") | {"images": ["a.png"]}, "no part stands for 1"),
         (row(image="ftp://host/a.png"), "not a local file"),
         (row(image="missing.png"), "missing.png: No such file"),
-        (row(audio="media/0.png"), "no audio stream"),
+        (row(audio="media/35.mkv"), "no audio stream"),
         (row(video="media/20.wav"), "no video stream"),
         (row("\ud800"), "not valid Unicode"),
     ],
