@@ -169,7 +169,7 @@ def _blocks(sound: Sound, second: int = 0, size: int = _BLOCK_SAMPLES) -> tuple[
         return SAMPLE_RATE, iter(())
     # Planar frames are avoided: PyAV misreads those of eight or more channels.
     as_float = av.AudioResampler("flt", frame_size=size)
-    early = second * first.rate - (round(first.time * first.rate) if seeks else 0)
+    early = second * first.rate - (round((first.time or 0) * first.rate) if seeks else 0)
     resampled = (block for frame in itertools.chain([first], frames, [None]) for block in as_float.resample(frame))
     blocks = (block.to_ndarray().reshape(-1, block.layout.nb_channels) for block in resampled)
     return first.rate, _without_first(early, blocks)

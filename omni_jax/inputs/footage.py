@@ -74,7 +74,7 @@ def scan_video(source: Source, start: float = 0.0, end: float | None = None) -> 
 
         tick = float(stream.time_base)
         seconds = (timestamps - timestamps[0]) * tick
-        duration = seconds[-1] + durations[timestamps[-1]] * tick
+        duration = seconds[-1] + durations[int(timestamps[-1])] * tick
         rates = tuple(float(rate) for rate in (stream.average_rate, stream.guessed_rate) if rate)
         timeline = Timeline(seconds, duration, rates, _stated_frames(container, stream, rates))
         if start or end is not None:

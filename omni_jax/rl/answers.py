@@ -15,14 +15,17 @@ _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _MARKUP = r"(?:[ *$()\[\]]|\\[][(), ;]|\\q?quad)*"
 _NEGATION = r"(?:\bnot|n['\u2019]t|\bnever|\bcannot|\bneither|\bnor)\b"
 _FEW_WORDS = rf"(?:(?!{_NEGATION}|\bthan\b)[^\n]){{0,24}}"
-# Between answers that are offered together: "7 or maybe 8", "B, C", "3:45", "5 to 7", "3 out of 4".
-_JOINT = re.compile(rf"{_FEW_WORDS}\b[Oo]r\b{_FEW_WORDS}|[:.]|{_MARKUP}(?:[,;/&]|,? ?and|to|(?:out )?of)?{_MARKUP}")
+# Between answers that are offered together: "7 or 8", "7, maybe 8", "B, C", "3:45", "5 to 7", "3 out of 4".
+_OR = rf"{_FEW_WORDS}\s*\b[Oo]r\b\s*{_FEW_WORDS}"
+_MAYBE = r",? ?(?:maybe|perhaps|possibly|but also|as well as|but it (?:could|might) be)"
+_LIST = rf"(?!\) \Z){_MARKUP}(?:{_MAYBE}|[,;/&]|,? ?and|to|(?:out )?of)?{_MARKUP}"  # in "C) A dog", C is a label
+_JOINT = re.compile(rf"{_OR}|[:.]|{_LIST}")
 _REJECTION = r"\b(?:rul(?:e|es|ed|ing) out|eliminate|exclude|except|anything but|instead of|rather than|wrong answer)"
 _FILLER = r"be|is|it|it's|that|the|correct|answer|option|choice|think|believe|choose|pick|equal|to"
 _DENIED = re.compile(rf"(?:{_NEGATION}|{_REJECTION})(?: (?:{_FILLER}))*:?{_MARKUP}\Z", re.IGNORECASE)
 _VERDICT = r"(?:is|are|was|would be)(?: (?:wrong|incorrect|false|ruled out)|(?: not|n't) (?:it|right|correct|the))"
 _WITHDRAWN = re.compile(rf"{_MARKUP}(?:{_VERDICT}\b|cannot be\b|[.?!]\s+(?:Wait, )?(?:[Nn]o[,.:!]|[Aa]ctually,))")
-_REACH = 60  # characters before an answer that can change its meaning
+_REACH = 60  # characters beside an answer that can change its meaning
 
 
 class Mention(NamedTuple):
@@ -63,7 +66,7 @@ def offers(text: str, mentions: Iterable[Mention]) -> list[Offer]:
     """The mentions, grouped where they are offered together, without those that the text itself rejects."""
     groups: list[Offer] = []
     for mention in mentions:
-        if groups and _JOINT.fullmatch(text, groups[-1][-1].end, mention.start):
+        if groups and _are_joined(text[groups[-1][-1].end : mention.start]):
             groups[-1].append(mention)
         else:
             groups.append([mention])
@@ -72,6 +75,10 @@ def offers(text: str, mentions: Iterable[Mention]) -> list[Offer]:
         for group in groups
         if not (just_before(_DENIED, text, group[0].start) or _WITHDRAWN.match(text, group[-1].end))
     ]
+
+
+def _are_joined(gap: str) -> bool:
+    return len(gap) <= _REACH and bool(_JOINT.fullmatch(gap))
 
 
 def just_before(pattern: re.Pattern[str], text: str, place: int) -> bool:

@@ -4,16 +4,17 @@ import re
 
 from omni_jax.rl.answers import ANNOUNCEMENT, FORMULA, STYLED, Mention, Offer, boxes, conclusion, just_before, offers
 
-_ENGLISH = r"[AI] (?!or\b|and\b|is\b|because\b)[a-z]"  # "A dog", "I think"
-_PART_OF_A_TERM = r"[A-Za-zÀ-ž\d_^(+'\u2019]|[-.]\w| [=+<>]"  # "f(x)", "C++", "X-ray", "U.S.", "E = 5"
+_ENGLISH = r"[AI] (?!(?:or|and|is|as|because|since|here)\b)[a-z]"  # "A dog", "I think"
+_PART_OF_A_TERM = r"[A-Za-zÀ-ž\d_^(+#²³₀-₉'\u2019]|[-.]\w|/\d| [=+<>]"  # "f(x)", "C++", "X-ray", "U.S.", "E = 5"
 _CAPITAL = rf"(?!{_ENGLISH})[A-Z](?!{_PART_OF_A_TERM})"
 _SMALL = rf"[a-z](?!{_PART_OF_A_TERM})(?=[])}}*$.,:/\n]|\Z| or\b| and\b| because\b)"
 _LETTER = re.compile(rf"(?<![A-Za-zÀ-ž\d_\\°'\u2019^])(?<!\w[-.])(?:{_CAPITAL}|{_SMALL})")
 _OPENING = r"[\s*$(\[\"]*(?:(?i:option|choice|letter|either) [*(]*)?"
 _ANNOUNCED = re.compile(rf"(?:{ANNOUNCEMENT.pattern}){_OPENING}\Z")
-_CHOSEN = re.compile(rf"(?:\A|[\n,.:]|\b(?i:is|it's|be|so|thus|choose|pick|select|with|say|option|choice)){_OPENING}\Z")
+_CONCLUDED = re.compile(rf"\b(?i:so|thus|therefore|choose|pick|select|go with){_OPENING}\Z")
+_CHOSEN = re.compile(rf"(?:\A|[\n,.:]|\b(?i:is|it's|be|say|option|choice)){_OPENING}\Z|{_CONCLUDED.pattern}")
 _CLAUSE_ENDS = re.compile(r"[])*$]*(?:[.,:;!\n]|\Z| [-(\u2013\u2014]| (?:is|because|since|as)\b)|\)")
-_LABEL = re.compile(rf"{_OPENING}([A-Za-z])(?:[])*$]*\.?\s*\Z|\**[.:)]\**\s)")  # "B", "(b)", "B: Vitamin C"
+_LABEL = re.compile(rf"{_OPENING}([A-Za-z])(?:[])*$]*\.?\s*\Z|\**[.:)]\**[\s\\~])")  # "B", "(b)", "B: Vitamin C"
 _LISTED = re.compile(r"(?:^|\s)[*(]*([A-Z])[.:)]\**\s")
 
 
@@ -24,7 +25,8 @@ def stated_letters(text: str) -> set[str]:
     if stated:
         return _letters(stated[-1])
     if (label := _LABEL.match(answer)) and offered and offered[0][0].start == label.start(1):
-        return _letters(offered[0]) | set(_LISTED.findall(answer))
+        concluded = offered[-1] if just_before(_CONCLUDED, answer, offered[-1][0].start) else []
+        return _letters(offered[0] + concluded) | set(_LISTED.findall(answer))
     return set()
 
 
