@@ -19,8 +19,9 @@ from omni_jax.paths import files_in, in_bucket
 _READERS = 8
 _METADATA = "_CHECKPOINT_METADATA"  # Orbax writes it more than once, so it has no checksum
 _WRITER = re.compile(r"ocdbt\.process_(\d+)")
-_LIST = re.compile(r"checksums\.\d+")  # one for each host that saved
+_LIST = re.compile(r"checksums\.(\d+)")  # one for each host that saved
 
+type _Listed = dict[str, tuple[int, str | None]]  # each file's size and SHA-256
 type _Check = Callable[[], str | None]  # gives what is wrong
 
 
@@ -34,11 +35,16 @@ def _sha256(file: epath.Path) -> str:
         return hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[arg-type]
 
 
+def _writer(entry: epath.Path) -> int:
+    """The host that wrote a file or a folder of one of the checkpoint's parts."""
+    return int(match[1]) if (match := _WRITER.fullmatch(entry.name)) else 0
+
+
 def _files_of(host: int, checkpoint: epath.Path) -> Iterator[epath.Path]:
     """No host enters another's folder: on a pod, that would be thousands of requests from each."""
     for part in [path for path in checkpoint.iterdir() if path.is_dir()]:
         for entry in part.iterdir():
-            if host == (int(writer[1]) if (writer := _WRITER.fullmatch(entry.name)) else 0):
+            if _writer(entry) == host:
                 yield from files_in(entry) if entry.is_dir() else [entry]
 
 
@@ -57,13 +63,13 @@ def write_checksums(checkpoint: epath.Path) -> None:
     draft.replace(draft.with_suffix(""))
 
 
-def read_checksums(checkpoint: epath.Path) -> dict[str, tuple[int, str | None]]:
-    """Each file's size and SHA-256. None are listed in format 1, or if the job was killed just after the save."""
-    listed = {}
+def _read_lists(checkpoint: epath.Path) -> dict[int, _Listed]:
+    """By host. Format 1 has none, and a kill or a power cut just after the save may have cost some."""
+    lists = {}
     for file in sorted(checkpoint.iterdir()):
-        if _LIST.fullmatch(file.name):
-            listed |= {name: (size, digest) for name, (size, digest) in json.loads(file.read_bytes()).items()}
-    return listed
+        if (host := _LIST.fullmatch(file.name)) and (text := file.read_bytes().strip(b"\0")):
+            lists[int(host[1])] = {name: (size, digest) for name, (size, digest) in json.loads(text).items()}
+    return lists
 
 
 def _compare(checkpoint: epath.Path, name: str, size: int, digest: str | None) -> str | None:
@@ -92,19 +98,12 @@ def _trial_reads(part: epath.Path) -> Iterator[_Check]:
     yield from (partial(read, key) for key in keys)
 
 
-def _has_every_list(checkpoint: epath.Path, arrays: Collection[str]) -> bool:
-    """A kill may have come after some hosts had written theirs."""
-    entries = (entry.name for part in arrays for entry in (checkpoint / part).iterdir())
-    hosts = {"0", *(writer[1] for name in entries if (writer := _WRITER.fullmatch(name)))}
-    return {f"checksums.{host}" for host in hosts} <= {file.name for file in checkpoint.iterdir()}
-
-
 def _checks(checkpoint: epath.Path, arrays: Collection[str], others: Collection[str]) -> Sequence[_Check]:
-    listed, parts = read_checksums(checkpoint), tuple(f"{part}/" for part in (*arrays, *others))
-    checks: list[_Check] = [
-        partial(_compare, checkpoint, name, *entry) for name, entry in listed.items() if name.startswith(parts)
-    ]
-    if not _has_every_list(checkpoint, arrays):
+    lists, parts = _read_lists(checkpoint), tuple(f"{part}/" for part in (*arrays, *others))
+    files = [(name, *entry) for listed in lists.values() for name, entry in listed.items() if name.startswith(parts)]
+    checks: list[_Check] = [partial(_compare, checkpoint, *file) for file in files]
+    writers = {_writer(entry) for part in arrays for entry in (checkpoint / part).iterdir()}
+    if not (writers and writers <= set(lists)):
         checks += [check for part in arrays for check in _trial_reads(checkpoint / part)]
     return checks
 

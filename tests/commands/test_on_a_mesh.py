@@ -1,6 +1,7 @@
 """Each command in a process of its own, as a user starts it. Only there is JAX not yet set up."""
 
 import json
+import os
 import signal
 
 import pytest
@@ -12,6 +13,14 @@ from tests.commands.test_processes import flags, hosts, wait_for
 from tests.support import read_jsonl, run_command, text_chats, write_jsonl
 
 MESH = {"mesh.data": 2}
+REWARD_THAT_STARTS_JAX = """
+import jax.numpy as jnp
+
+SCALE = float(jnp.ones(()))
+
+def reward(reply, row):
+    return SCALE * len(reply)
+"""
 
 
 @pytest.fixture
@@ -57,10 +66,12 @@ def test_generate_refuses_a_second_job_and_goes_on_after_a_kill(job, tmp_path):
 
 
 @pytest.mark.slow
-def test_check_plan_rl_and_export(job, tmp_path):
+def test_check_plan_rl_and_export(job, tmp_path, monkeypatch):
     """`train` has its turn in test_processes.py. Export takes no mesh, but reads what one saved."""
     run = tmp_path / "run"
-    job |= MESH | {"output": run, "reward": "exact_match", "max_new_tokens": 3, "grpo.group_size": 2, "steps": 1}
+    (tmp_path / "mine.py").write_text(REWARD_THAT_STARTS_JAX)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    job |= MESH | {"output": run, "reward": "mine:reward", "max_new_tokens": 3, "grpo.group_size": 2, "steps": 1}
     assert "Bad rows" in run_command("check", *flags(job))
     run_command("plan", *flags(job), "--hardware", "v6e-2")
     assert json.loads((run / "plan.json").read_text())["mesh"] == {"data": 2, "tensor": 1, "context": 1}

@@ -23,7 +23,7 @@ from omni_jax.paths import files_in
 from omni_jax.train.checkpoints import Checkpoints, claim_run
 from omni_jax.train.metrics import read_metrics
 from omni_jax.train.optimizer import Optimizer
-from omni_jax.weights.checksums import read_checksums, write_checksums
+from omni_jax.weights.checksums import write_checksums
 from omni_jax.weights.run import RunRecord, saved_steps
 from omni_jax.weights.source import Source
 from tests.support import CHECKPOINT, edit_json, text_chats, write_jsonl
@@ -118,10 +118,11 @@ def test_a_damaged_checkpoint_is_passed_over_and_kept(format_, damage, settings,
     assert saved_steps(epath.Path(run)) == [3, 2, 1]
 
 
-def test_a_cut_file_is_found_if_its_host_was_killed_before_listing_it(settings, tmp_path):
+def test_a_cut_file_is_found_if_a_crash_cost_its_hosts_list(settings, tmp_path):
     checkpoint = tmp_path / "run" / "checkpoints" / "3"
-    others = {name: entry for name, entry in read_checksums(epath.Path(checkpoint)).items() if "process_0" not in name}
-    (checkpoint / "checksums.0").rename(checkpoint / "checksums.1").write_text(json.dumps(others))
+    others = {name: entry for name, entry in read_json(checkpoint / "checksums.0").items() if "process_0" not in name}
+    (checkpoint / "checksums.0").write_bytes(b"")
+    (checkpoint / "checksums.1").write_text(json.dumps(others))
     assert Source.open(settings.output).run.step == 3
     cut_short(largest_file(checkpoint / "weights"))
     with pytest.raises(UserError, match="checkpoints/3 is damaged"):
@@ -146,6 +147,16 @@ def test_slow_checksums_hold_up_no_save_and_failed_ones_stop_no_run(settings, mo
     fine_tune(changed(settings, steps=5, keep_checkpoints=2))
     lists = Path(settings.output).glob("checkpoints/*/checksums.0")
     assert [file.parent.name for file in lists] == ["4"] and "5 is saved without checksums" in caplog.text
+
+
+def test_half_deleted_checkpoints_do_not_hinder_a_resume(settings, tmp_path):
+    checkpoints = tmp_path / "run" / "checkpoints"
+    cut_short(checkpoints / "1" / "_CHECKPOINT_METADATA")
+    (checkpoints / "2" / "_CHECKPOINT_METADATA").unlink()
+    shutil.rmtree(checkpoints / "2" / "weights")
+    (checkpoints / "4").mkdir()
+    assert fine_tune(changed(settings, steps=4))[-1]["step"] == 4
+    assert Source.open(settings.output).run.step == 4
 
 
 def test_a_run_with_no_whole_checkpoint_is_left_alone(settings, tmp_path):
