@@ -142,7 +142,7 @@ def write_rows(settings: ModelSettings, output: str | None, make_job: Callable[[
                 if draft:
                     draft.add(index, "".join(map(_as_text, lines)).encode(errors="backslashreplace"))
                 bar.update()
-        on_first_host(lambda: draft and _replace(target, draft.in_order()))
+        on_first_host(lambda: _replace(target, draft.in_order() if draft else ()))
 
 
 def _as_end_and_gaps(indices: Collection[int]) -> tuple[int, list[int]]:

@@ -66,7 +66,7 @@ def _write_end_tokens(source: Source, folder: Path) -> None:
     places = (generation, config, config.get("text_config") or config.get("llm_config") or {})
     named = next((place["eos_token_id"] for place in places if place.get("eos_token_id") is not None), None)
     if named is None:
-        named = tokenizer.controls.get(template.named_tokens.get("eos_token"), [])
+        named = tokenizer.controls.get(template.named_tokens.get("eos_token", ""), [])
     ends = named if isinstance(named, list) else [named]
     if template.end_of_turn not in ends:
         _write_json(folder / _GENERATION, generation | {"eos_token_id": [*ends, template.end_of_turn]})
