@@ -19,6 +19,7 @@ from omni_jax.rl import mathematics
 from omni_jax.rl.answers import final_words
 from omni_jax.rl.choices import chosen_letters, stated_letters
 from omni_jax.rl.expressions import final_expressions
+from omni_jax.rl.units import unit_of
 
 type Reward = Callable[[str, Json], float]
 
@@ -62,7 +63,7 @@ def multiple_choice(reply: str, row: Json) -> float:
 
 
 def number(reply: str, row: Json) -> float:
-    """The same number or formula, however it is written."""
+    """The same number or formula, however it is written, and not in another unit."""
     answer = _expected(row)
     expected = final_expressions(str(answer))
 
@@ -71,7 +72,11 @@ def number(reply: str, row: Json) -> float:
 
     if not are_right(expected):
         raise UserError(f"the answer {answer!r:.100} is not one number or formula")
-    return float(are_right(final_expressions(reply)))
+    given = final_expressions(reply)
+    if not are_right(given):
+        return 0.0
+    expected_unit, given_unit = unit_of(expected[0], str(answer)), unit_of(given[-1], reply)
+    return float(expected_unit is None or given_unit in (None, expected_unit))
 
 
 _BUILT_IN = {reward.__name__: reward for reward in (exact_match, multiple_choice, number)}

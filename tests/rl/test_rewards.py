@@ -163,3 +163,15 @@ def test_a_reward_that_is_no_number_names_its_sample(value):
 def test_an_unknown_reward_is_refused(name):
     with pytest.raises(UserError, match="exact_match"):
         load_reward(name)
+
+
+@pytest.mark.parametrize(
+    ("answer", "right", "wrong"),
+    [
+        ("5 km", ["5", "5km", "It is 5 kilometres.", "15 m, then 5 km"], ["5 m", "5 miles", r"\boxed{5 \text{ m}}"]),
+        (r"\boxed{2.5\,\mathrm{h}}", ["2.5 hours", "It is 2.5."], ["2.5 minutes", r"\boxed{2.5} days"]),
+        (5, ["5 m", "5 km"], ["6 m"]),
+    ],
+)
+def test_a_number_in_another_unit_earns_nothing(answer, right, wrong):
+    assert [number(reply, {"answer": answer}) for reply in right + wrong] == [1] * len(right) + [0] * len(wrong)
