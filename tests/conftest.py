@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -36,3 +37,12 @@ def optimised_commands(monkeypatch):
 def small_model(tmp_path_factory):
     """Three layers, which compile in a third of the reference checkpoint's time."""
     return write_model(tmp_path_factory.mktemp("small_model"))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def room_for_programs():
+    """Each compiled CPU kernel maps memory, and XLA aborts when a Linux process reaches 65,530 mappings."""
+    mappings = Path("/proc/self/maps")
+    if mappings.exists() and mappings.read_bytes().count(b"\n") > 20_000:
+        jax.clear_caches()
+        gc.collect()
