@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 from pathlib import Path
 
@@ -25,6 +26,14 @@ jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.5)
 def one_device_mesh():
     with jax.set_mesh(make_mesh(MeshShape(1, 1, 1))):
         yield
+
+
+@pytest.fixture(autouse=True)
+def usual_log_levels():
+    """A command's `main` sets them for the rest of its process."""
+    yield
+    for name in ("omni_jax", "omni_jax.api.datasets"):
+        logging.getLogger(name).setLevel(logging.NOTSET)
 
 
 @pytest.fixture

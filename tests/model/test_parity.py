@@ -31,7 +31,8 @@ def test_the_gradient_of_every_tensor_matches_transformers():
 @pytest.mark.parametrize("name", CONFIGS)
 def test_a_sibling_gives_the_log_probabilities_of_transformers(name, tmp_path):
     expected = read_golden(name)["chats"]
-    assert_same_scores(scores(write_sibling(tmp_path / name, name), expected), expected)
+    unread = ["messages.reasoning_content"] if name == "nano_v2_vl" else []  # by its template
+    assert_same_scores(scores(write_sibling(tmp_path / name, name), expected, ignore_fields=unread), expected)
 
 
 @pytest.mark.slow
