@@ -129,13 +129,14 @@ class ModelSettings(SourceSettings):
     kernels: KernelRequest = field(default_factory=KernelRequest)
     hosts: Hosts = field(default_factory=Hosts)
     compile_cache: str | None = None
-    """Where compiled programs persist: a folder or a gs:// path. By default omni_jax/xla in the user's cache, or
-    OUTPUT/xla when several hosts train."""
+    """Where compiled programs persist: a folder or a gs:// path. By default omni_jax/xla in the user's cache. On
+    several hosts it is OUTPUT/xla for a run, and otherwise there is none."""
     compiler_flags: bool = True
     """Add the flags that suit the chip to XLA_FLAGS or LIBTPU_INIT_ARGS. Those that are already there stay."""
 
-    def default_compile_cache(self) -> str:
-        return str(cache_folder("xla"))
+    def default_compile_cache(self) -> str | None:
+        """Only the first host writes it. If that host alone skipped a compile, other GPU hosts would wait for good."""
+        return str(cache_folder("xla")) if jax.process_count() == 1 else None
 
     def workload(self, source: Source) -> Workload:
         """What the kernels are chosen for."""

@@ -103,7 +103,7 @@ class TrainSettings(DataSettings, ModelSettings):
             if not 0 <= (getattr(self, name) or 0) < _LARGEST_FLOAT32:
                 raise UserError(f"--{name} is {getattr(self, name)}; it must be 0 or more, and finite.")
 
-    def default_compile_cache(self) -> str:
+    def default_compile_cache(self) -> str | None:
         """Only the first host writes it, so with several it goes where all can read."""
         if self.output and jax.process_count() > 1:
             return str(absolute_path(self.output) / "xla")

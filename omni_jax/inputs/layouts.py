@@ -25,6 +25,7 @@ _PROMPTS = ("prompt", "question", "instruction")
 _REPLIES = ("completion", "response", "output", "chosen")
 _ADDITIONS, _CHOICES = ("input", "context"), ("choices", "options")
 _VERDICTS = ("label", "kto_tag", "desirable", "weight", "loss_weight", "loss_scale")  # on the row's reply
+_SWITCHES = ("train", "training", "loss")  # verdicts only as false: a `loss` of 0 may be a metric
 _REFUSALS = ("false", "undesirable")
 _LOW_CLASSES = ("0", "0.0", "-1", "-1.0", "bad", "rejected")  # as a `label`, these may also be the right answer
 _GYM = "responses_create_params"
@@ -166,10 +167,15 @@ def _with_reply(row: Json, asked: list[Any], names: tuple[str, ...]) -> Layout:
 
 
 def _says_the_same(first: Any, second: Any) -> bool:
-    """Apart from white space, nulls and the spelling of keys."""
+    """Apart from white space, nulls, the spelling of keys and whether a text is a part."""
 
     def said(message: Json) -> list[str]:
-        return sorted(_texts([value for key, value in message.items() if key not in ("role", "from")]))
+        texts = _texts([value for key, value in message.items() if key not in ("role", "from")])
+        content = message.get("content")
+        for part in content if isinstance(content, list) else ():
+            if isinstance(part, dict) and part.get("type") == "text":
+                texts.remove("text")
+        return sorted(texts)
 
     are_messages = isinstance(first, dict) and isinstance(second, dict)
     return are_messages and role_of(first) == role_of(second) and said(first) == said(second)
@@ -177,12 +183,13 @@ def _says_the_same(first: Any, second: Any) -> bool:
 
 def _require_desirable(row: Json, *, classes_count: bool) -> None:
     """KTO's rows mark the replies to avoid. Outside its layouts a `label` of 0 or "bad" is just a class."""
-    for name in _VERDICTS:
+    for name in (*_VERDICTS, *_SWITCHES):
         if name not in row:
             continue
         verdict = row[name]
         written = str(verdict).strip().lower()
-        if written in _REFUSALS or (written in _LOW_CLASSES and (classes_count or name != "label")):
+        low_is_harmless = name in _SWITCHES or (name == "label" and not classes_count)
+        if written in _REFUSALS or (written in _LOW_CLASSES and not low_is_harmless):
             raise UserError(
                 f"its `{name}` is {verdict!r}, which marks the reply as one not to learn. "
                 "If it means something else, name it in --ignore_fields"

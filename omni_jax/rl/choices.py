@@ -11,7 +11,7 @@ _SMALL = rf"[a-z](?!{_PART_OF_A_TERM})(?=[])}}*$.,:/\n]|\Z| or\b| and\b| because
 _LETTER = re.compile(rf"(?<![A-Za-zÀ-ž\d_\\°'\u2019^])(?<!\w[-.])(?:{_CAPITAL}|{_SMALL})")
 _OPENING = r"[\s*$(\[\"]*(?:(?i:option|choice|letter|either) [*(]*)?"
 _ANNOUNCED = re.compile(rf"(?:{ANNOUNCEMENT.pattern}){_OPENING}\Z")
-_CONCLUDED = re.compile(rf"\b(?i:so|thus|therefore|choose|pick|select|go with){_OPENING}\Z")
+_CONCLUDED = re.compile(rf"\b(?i:so|thus|therefore|actually|choose|pick|select|go with),?(?: it is| it's)?{_OPENING}\Z")
 _CHOSEN = re.compile(rf"(?:\A|[\n,.:]|\b(?i:is|it's|be|say|option|choice)){_OPENING}\Z|{_CONCLUDED.pattern}")
 _CLAUSE_ENDS = re.compile(r"[])*$]*(?:[.,:;!\n]|\Z| [-(\u2013\u2014]| (?:is|because|since|as)\b)|\)")
 _LABEL = re.compile(rf"{_OPENING}([A-Za-z])(?:[])*$]*\.?\s*\Z|\**[.:)]\**[\s\\~])")  # "B", "(b)", "B: Vitamin C"
@@ -25,8 +25,9 @@ def stated_letters(text: str) -> set[str]:
     if stated:
         return _letters(stated[-1])
     if (label := _LABEL.match(answer)) and offered and offered[0][0].start == label.start(1):
-        concluded = offered[-1] if just_before(_CONCLUDED, answer, offered[-1][0].start) else []
-        return _letters(offered[0] + concluded) | set(_LISTED.findall(answer))
+        last = offered[-1]
+        concludes = just_before(_CONCLUDED, answer, last[0].start) and _CLAUSE_ENDS.match(answer, last[-1].end)
+        return _letters(offered[0] + last if concludes else offered[0]) | set(_LISTED.findall(answer))
     return set()
 
 

@@ -19,7 +19,9 @@ _SHORT_WORD, _LONG_WORD = r"(?<![^\s(])[^\W\d_]{2}(?![^\s.,:;!?)'/^])", r"(?<![\
 _WORD = re.compile(rf"(?!(?:arc)?{_FUNCTION_NAME})(?:{_SHORT_WORD}|{_LONG_WORD})|[\u3000-\u9fff]")
 
 # What makes a number in a sentence a bound, or a part of a larger formula.
-_BOUND = r"\b(?:than(?: or equal to)?|at least|at most|up to|over|under|above|below)|[<>≤≥≠±]=?|!=|\+/|\\[lgn]eq?|\\pm"
+_UP_TO = r"(?<!add )(?<!adds )(?<!sum )(?<!sums )(?<!come )(?<!comes )up to"
+_BOUND_IN_WORDS = rf"\b(?:than(?: or equal to)?|at least|at most|{_UP_TO}|over|under|above|below)"
+_BOUND = rf"{_BOUND_IN_WORDS}|[<>≤≥≠±]=?|!=|\+/|\\[lgn]eq?|\\pm"
 _OPERATOR = r"\b(?:[a-z]|is) -|[a-z] ?[+*/^]|[a-z}][({]|[∛∜]"  # as in x - 7, x/7 and f(7)
 _OPERATION = rf"\b(?:{_FUNCTION_NAME}(?:_?\d+)? ?\(?|(?:root|half|{_FUNCTION_NAME}) of|twice|choose)"
 _QUALIFIER_BEFORE = re.compile(rf"(?:{_BOUND}|{_OPERATOR}|{_OPERATION})[ $]*\Z", re.IGNORECASE)
@@ -56,9 +58,11 @@ def _announced(text: str) -> list[str] | None:
         return None
     rest = text[announcements[-1].end() :].lstrip()
     start, line = len(text) - len(rest), rest.partition("\n")[0]
-    if _is_formula(line):
+    end = start + len(line)
+    in_line = [offer for offer in _offers(text) if offer[-1].start >= start and offer[0].start < end]
+    goes_on = in_line and in_line[0][-1].start > end  # as in a next line that starts with "Or"
+    if _is_formula(line) and not goes_on:
         return [_bare(line)] if offers(text, [Mention(start, start + len(line.removesuffix(".")), line)]) else None
-    in_line = [offer for offer in _offers(text) if start <= offer[-1].start < start + len(line)]
     return _contents(text, in_line[0]) if in_line else None
 
 

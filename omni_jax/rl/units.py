@@ -2,7 +2,7 @@
 
 import re
 
-from omni_jax.rl.answers import STYLED, conclusion
+from omni_jax.rl.answers import ANNOUNCEMENT, STYLED, Mention, boxes, conclusion, offers
 from omni_jax.rl.notation import as_latex
 
 _SPELLINGS = {
@@ -32,12 +32,17 @@ _SPELLINGS = {
     "Hz": "hertz",
     "kHz": "kilohertz",
 }
-_UNIT = "|".join(rf"(?P<{unit}>{unit}|{others})" for unit, others in _SPELLINGS.items())
+_UNIT = "|".join(rf"(?P<{unit}>{unit}|(?i:{others}))" for unit, others in _SPELLINGS.items())
 _GAP = r"(?:\\[,; )]|[~ $}*])*"
 
 
 def unit_of(expression: str, text: str) -> str | None:
-    """The unit after the last mention of `expression` that has one. Powers and rates, as in m/s, are left out."""
-    plain = STYLED.sub(r" \1", as_latex(conclusion(text)))
-    mentions = list(re.finditer(rf"(?<![\d.]){re.escape(expression)}{_GAP}(?:{_UNIT})\b", plain))
-    return mentions[-1].lastgroup if mentions else None
+    """The unit that follows `expression` where it is the answer. Powers and rates, as in km/h, count as none."""
+    answer = conclusion(text)
+    statements = [box.start for box in boxes(answer)] + [found.start() for found in ANNOUNCEMENT.finditer(answer)]
+    rest = STYLED.sub(r" \1", as_latex(answer[max(statements, default=0) :]))
+    quantities = re.finditer(rf"(?<![\d.]){re.escape(expression)}(?!\.?\d)(?:{_GAP}(?:{_UNIT})\b(?![/^]| per))?", rest)
+    upheld = offers(rest, [Mention(*quantity.span(), quantity.lastgroup or "") for quantity in quantities])
+    if not upheld:
+        return None
+    return upheld[0 if statements else -1][0].content or None

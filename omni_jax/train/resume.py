@@ -91,9 +91,11 @@ def run_to_resume(folder: epath.Path, record: RunRecord, dataset: Dataset | None
     if not steps:
         return None
     if changes := _changes(before, record, dataset):
+        advice = f"Restore what its {RECORD} records, or choose another --output."
+        if "other data" in changes and not before.data_contents:
+            advice += f" If the data is the same, release 0.1.0 misread some rows. Train on with --model {folder}."
         raise UserError(
-            f"Cannot resume {folder} from step {steps[0]}: it was started with {' and '.join(changes)}. "
-            f"Restore what its {RECORD} records, or choose another --output."
+            f"Cannot resume {folder} from step {steps[0]}: it was started with {' and '.join(changes)}. {advice}"
         )
     for flag, value in record.flags.items():
         if before.flags.get(flag, value) != value:

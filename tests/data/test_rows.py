@@ -328,3 +328,15 @@ def test_no_member_of_a_sample_is_lost_in_silence(tmp_path):
 def test_a_dataset_knows_whether_it_teaches_reasoning(tmp_path):
     rows = [corrected(reasoning="Hm.", weight=0), row(answer="<think></think>a"), CASES["think-unopened"]]
     assert [opened(write_jsonl(tmp_path / "a.jsonl", [fields])).thinks for fields in rows] == [False, False, True]
+
+
+@pytest.mark.parametrize("name", ["train", "training", "loss"])
+def test_a_row_that_is_switched_off_is_bad_and_a_metric_of_that_name_is_not(name):
+    with pytest.raises(UserError, match=f"`{name}` is False"):
+        chat(messages(user("what"), reply("red"), **{name: False}))
+    assert seen(messages(user("what"), reply("red"), **{name: 0.0})) == seen(EXCHANGE)
+
+
+def test_chosen_may_repeat_its_prompt_as_a_part():
+    chosen = [user([{"type": "text", "text": "what"}]), reply("red")]
+    assert seen({"prompt": "what", "chosen": chosen}) == seen(EXCHANGE)

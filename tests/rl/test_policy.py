@@ -128,6 +128,9 @@ def test_a_policy_samples_from_its_live_weights_saves_and_resumes(small_model, t
     policy.save()
     resumed = Policy(settings, weighted_loss)
     assert (resumed.steps, resumed.step(batch, 1e-2)) == (1, policy.step(batch, 1e-2))
+    resumed.save()
+    with pytest.raises(UserError, match="Another job has saved"):
+        policy.save()
 
 
 def pairwise_loss(logprobs, batch):

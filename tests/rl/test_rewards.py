@@ -175,3 +175,19 @@ def test_an_unknown_reward_is_refused(name):
 )
 def test_a_number_in_another_unit_earns_nothing(answer, right, wrong):
     assert [number(reply, {"answer": answer}) for reply in right + wrong] == [1] * len(right) + [0] * len(wrong)
+
+
+def test_only_the_unit_of_the_answer_itself_counts():
+    assert_rewards(number, "9/3 = 3 days.\n#### 3", [r"At 3 miles a day, \boxed{3}", "3 miles"], ["9 days"])
+    assert_rewards(number, "3 days", [r"At 3 miles a day, 9 miles take \boxed{3}"], ["In 3 days, he runs 3 miles."])
+    right, wrong = [r"\boxed{5\text{ km}}, which takes 5 hours"], ["The answer is 5 m, not 5 km.", "5 Miles"]
+    assert_rewards(number, "5 km", right, [*wrong, "It is 5 m, not 5 km."])
+
+
+def test_a_conclusion_is_read_across_commas_and_lines():
+    changed = [
+        f"B. That is too small{words} C." for words in (". Therefore,", ". So,", ", so it is", ". Actually it is")
+    ]
+    assert_rewards(multiple_choice, "B", ["B. The others fail, so A and C do not fit."], changed)
+    right = ["The parts add up to 7.", "The total comes up to 7", "The answer is 7.\nIt took 3 steps."]
+    assert_rewards(number, 7, right, ["It holds up to 7.", "The answer is 7.\nOr maybe 8."])
