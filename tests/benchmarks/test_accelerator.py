@@ -46,7 +46,7 @@ def test_on_the_oldest_versions_the_gpu_command_agrees_with_torch_and_its_kernel
     assert [list(setting["errors"]) for setting in report["sweep"]] == [["the default"]]
 
 
-@pytest.mark.slow
+@pytest.mark.rehearsal
 def test_the_tpu_command_checks_every_row_against_xla(tmp_path):
     report = rehearse("tpu", tmp_path)
     assert {(result["peer"], *result["errors"]) for result in report["table"]} == {("XLA", "XLA")}

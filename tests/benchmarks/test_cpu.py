@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 
-@pytest.mark.slow
+@pytest.mark.rehearsal
 def test_the_cpu_command_runs_both_sides_and_they_agree():
     command = [sys.executable, "-m", "benchmarks.cpu", "videos", "sounds", "--seed", "3"]
     finished = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)

@@ -75,7 +75,7 @@ def test_the_notebooks_run(path, tmp_path, optimised_commands):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.rehearsal)])
 def test_a_clean_install_trains_exports_and_generates_from_another_folder(source, workspace, tmp_path):
     """With no constraints file, so on the newest versions that the project allows."""
     uv, environment = (sys.executable, "-m", "uv", "--quiet"), tmp_path / "environment"

@@ -24,10 +24,13 @@ def reward_gains(folder, *flags):
     return float(after) - float(before), mean(rewards[-5:]) - mean(rewards[:3])
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2])
+@pytest.mark.parametrize(
+    "seed", [0, pytest.param(1, marks=pytest.mark.rehearsal), pytest.param(2, marks=pytest.mark.rehearsal)]
+)
 def test_the_rl_demo_raises_its_reward(tmp_path, seed, optimised_commands):
     assert min(reward_gains(tmp_path, "--seed", seed)) >= 0.3
 
 
+@pytest.mark.rehearsal
 def test_shuffled_rewards_teach_nothing(tmp_path, optimised_commands):
     assert max(reward_gains(tmp_path, "--grpo.shuffle_rewards", "true")) < 0.3

@@ -64,6 +64,7 @@ def uninterrupted(job, tmp_path):
     return fine_tune(TrainSettings(**job | {"output": str(tmp_path / "whole")}))
 
 
+@pytest.mark.slow
 def test_a_run_killed_with_sigkill_resumes_to_the_same_losses(job, tmp_path):
     expected = [line["loss"] for line in uninterrupted(job, tmp_path)]
     with hosts(1, job, tmp_path) as (process,):

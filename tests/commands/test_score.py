@@ -20,6 +20,7 @@ def test_the_reference_chats_score_as_in_transformers(tmp_path):
         assert row["loss_mask"][-2:] == [1, 0]  # the end of turn, which is also this tokenizer's padding
 
 
+@pytest.mark.slow
 def test_rows_with_none_one_and_three_images_score_as_alone_when_one_must_shrink(small_model, tmp_path):
     def chat(*names):
         images = [{"type": "image", "image": str(REFERENCE / "media" / f"{name}.png")} for name in names]

@@ -117,7 +117,7 @@ def test_a_seed_fixes_a_reply_whatever_runs_beside_it():
     assert last.token_ids == reply(seed=5).token_ids != reply(seed=6).token_ids
 
 
-@pytest.mark.parametrize("mesh", [(1, 1, 1), pytest.param((2, 2, 1), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("mesh", [(1, 1, 1), pytest.param((2, 2, 1), marks=pytest.mark.rehearsal)])
 def test_a_draining_batch_shrinks_and_its_replies_stay_the_same(mesh, monkeypatch):
     lengths = [2, 2, 30, 2, 2, 2, 2, 25, 2, 2, 6, 2]
     requests = [Request(p, Sampling(max_new_tokens=n)) for p, n in zip(PROMPTS.values(), lengths, strict=True)]
@@ -131,7 +131,8 @@ def test_a_draining_batch_shrinks_and_its_replies_stay_the_same(mesh, monkeypatc
         np.testing.assert_allclose(small.logprobs, whole.logprobs, atol=1e-5)
 
 
-@pytest.mark.parametrize("mesh", [(1, 1, 1), pytest.param((2, 2, 1), marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("mesh", [(1, 1, 1), pytest.param((2, 2, 1), marks=pytest.mark.rehearsal)])
 def test_short_prompts_share_passes_and_equal_each_alone(mesh, monkeypatch):
     """Lanes are reused, their context is shorter than the slots', and the last prompt's samples come in two waves."""
     model, processor = loaded(mesh=mesh)
@@ -176,6 +177,7 @@ def test_a_reply_ends_at_the_context_and_a_prompt_past_it_is_refused():
         list(engine_for().complete([request(400)]))
 
 
+@pytest.mark.slow
 def test_random_requests_compile_nothing_after_warm_up(small_model, tmp_path):
     engine, processor = engine_for(small_model, slots=16, chunk=512), loaded(small_model)[1]
     chats = [Chat.from_json(row | {"messages": row["messages"][:1]}, tmp_path) for row in random_chats(100, tmp_path)]

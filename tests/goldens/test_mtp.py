@@ -60,7 +60,7 @@ def test_targets_and_mask_stop_at_the_end_of_a_document(context):
     assert ids.tolist() == [[1, 1, 1, 0, 0, 3, 0, 4, 4, 0, 0, 0]]
 
 
-@pytest.mark.slow
+@pytest.mark.rehearsal
 @pytest.mark.parametrize(("mesh", "rows", "accumulation"), [((2, 2, 2), APART, 2), ((1, 1, 4), PACKED, 1)])
 def test_losses_gradients_and_loads_are_the_same_on_a_mesh_and_in_parts(folder, packed, mesh, rows, accumulation):
     with on_mesh(*mesh):

@@ -12,12 +12,13 @@ from tests.support import CHECKPOINT
 GOLDEN = read_golden("pruning")
 
 
-@pytest.mark.parametrize("rate", [pytest.param("0.5", marks=pytest.mark.slow), "0.7"])
+@pytest.mark.slow
+@pytest.mark.parametrize("rate", [pytest.param("0.5", marks=pytest.mark.rehearsal), "0.7"])
 def test_pruned_videos_packed_in_one_row_score_as_in_transformers(rate):
     assert_same_scores(scores(CHECKPOINT, GOLDEN[rate], video_pruning=float(rate)), GOLDEN[rate])
 
 
-@pytest.mark.slow
+@pytest.mark.rehearsal
 def test_pruned_videos_packed_in_one_row_score_alike_on_a_mesh():
     assert_same_scores(scores(CHECKPOINT, GOLDEN["0.5"], video_pruning=0.5, mesh=MeshShape(1, 2, 2)), GOLDEN["0.5"])
 

@@ -113,6 +113,7 @@ def test_the_blocks_that_accelerators_use_give_the_same(monkeypatch):
     assert_trees_close(actual(inputs, IDS, cotangents, "xla", 7), expected(inputs, IDS, cotangents), FLOAT32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sizes", [(8, 64, 128), (8, 80, 256)], ids=["released", "sibling"])
 def test_the_tpu_kernel_at_real_sizes(sizes):
     ids = segments((0, 3), (1, 150), (2, 1), (3, 120), (0, 6))[None]

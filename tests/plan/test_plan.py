@@ -86,7 +86,12 @@ def test_wrong_hardware_is_refused(hardware, cause):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("recipe", "hardware"), [("sft_v5p_128", "v5p-128"), ("sft_v6e_256", "v6e-256"), ("lora_v6e_8", "v6e-8")]
+    ("recipe", "hardware"),
+    [
+        ("sft_v5p_128", "v5p-128"),
+        pytest.param("sft_v6e_256", "v6e-256", marks=pytest.mark.rehearsal),
+        ("lora_v6e_8", "v6e-8"),
+    ],
 )
 def test_the_released_step_lowers_for_tpu_pods(recipe, hardware):
     step = lower_step(settings(recipe, RELEASED, hardware))
@@ -102,7 +107,7 @@ def test_a_job_that_does_not_fit_gets_advice(few_layers):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("rl", [False, True])
+@pytest.mark.parametrize("rl", [False, pytest.param(True, marks=pytest.mark.rehearsal)])
 def test_the_65536_token_program_moves_little_and_holds_no_dense_array(few_layers, rl):
     pytest.importorskip("jax_cuda13_plugin")
     rl_flags = ["--reward=number", "--batch_size=2", "--grpo.group_size=2", "--accumulation=2"]

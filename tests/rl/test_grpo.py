@@ -93,8 +93,8 @@ def settings(small_model, tmp_path):
         pytest.param(
             {"lora": Lora(rank=2), "grpo": Grpo(group_size=4, kl_weight=0.1), "accumulation": 2}, marks=pytest.mark.slow
         ),
-        pytest.param({"mesh": MeshShape(1, 2, 2)}, marks=pytest.mark.slow),
-        pytest.param({"mesh": MeshShape(2, 1, 1), "video_pruning": 0.5}, marks=pytest.mark.slow),
+        pytest.param({"mesh": MeshShape(1, 2, 2)}, marks=pytest.mark.rehearsal),
+        pytest.param({"mesh": MeshShape(2, 1, 1), "video_pruning": 0.5}, marks=pytest.mark.rehearsal),
     ],
 )
 def test_sampler_and_trainer_agree_before_and_after_updates(settings, changes):

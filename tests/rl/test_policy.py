@@ -24,7 +24,9 @@ def policy(small_model):
     return policy_on(small_model, 1)
 
 
-@pytest.mark.parametrize("context", [1, pytest.param(2, marks=pytest.mark.slow), 4])
+@pytest.mark.parametrize(
+    "context", [1, pytest.param(2, marks=pytest.mark.rehearsal), pytest.param(4, marks=pytest.mark.slow)]
+)
 def test_host_and_presharded_batches_reach_the_same_step(small_model, policy, context):
     sharded, batch = policy_on(small_model, context), multimodal_batch(policy)
     from_host = outcome(sharded, batch)
@@ -37,7 +39,7 @@ def test_host_and_presharded_batches_reach_the_same_step(small_model, policy, co
     )
 
 
-@pytest.mark.slow
+@pytest.mark.rehearsal
 def test_across_two_processes(small_model, policy, tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -51,7 +53,7 @@ def test_across_two_processes(small_model, policy, tmp_path):
     assert_trees_close(dict(np.load(tmp_path / "1.npz")), outcome(policy, multimodal_batch(policy)), 1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.rehearsal
 def test_a_presharded_row_of_65536_tokens_on_sixteen_devices(small_model, policy):
     sharded = Policy(TrainSettings(model=small_model, mesh=MeshShape(1, 4, 4)), weighted_loss)
     prompt = policy.prepare(Chat.from_json(read_jsonl(REFERENCE / "prompts.jsonl")[3], REFERENCE))
@@ -149,7 +151,8 @@ def pairwise_policy(model, accumulation, data=1):
     return Policy(TrainSettings(model=model, accumulation=accumulation, mesh=MeshShape(data, 1, 1)), pairwise_loss)
 
 
-@pytest.mark.parametrize(("accumulation", "data"), [(4, 1), pytest.param(2, 2, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("accumulation", "data"), [(4, 1), pytest.param(2, 2, marks=pytest.mark.rehearsal)])
 def test_a_pairwise_loss_does_not_depend_on_accumulation(small_model, accumulation, data):
     whole, split = pairwise_policy(small_model, 1), pairwise_policy(small_model, accumulation, data)
     expected = outcome(whole, text_batch(whole))
@@ -157,6 +160,7 @@ def test_a_pairwise_loss_does_not_depend_on_accumulation(small_model, accumulati
     assert_trees_close(outcome(split, text_batch(split)), expected, 1e-4)
 
 
+@pytest.mark.slow
 def test_a_step_on_text_leaves_both_projectors_as_they_are(small_model):
     policy = pairwise_policy(small_model, 1)
     with policy.session.active():

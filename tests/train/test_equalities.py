@@ -84,6 +84,7 @@ def test_the_auxiliary_loss_is_a_mean_over_documents():
     assert 3 < np.mean(alone) < 6  # three expert layers, each 1 when even
 
 
+@pytest.mark.slow
 def test_padding_changes_nothing_whatever_it_holds():
     def fill_padding(batch):
         noise = np.random.default_rng(0).integers(0, 384, batch.token_ids.shape, np.int32)
@@ -102,12 +103,20 @@ def test_accumulated_equals_one_batch():
     assert_same(outcome(examples(), step=dataclasses.replace(STEP, accumulation=4)))
 
 
-@pytest.mark.parametrize("mesh", [(2, 2, 2), (1, 1, 4), (1, 4, 1), pytest.param((1, 4, 4), marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "mesh",
+    [
+        (1, 1, 4),
+        pytest.param((2, 2, 2), marks=pytest.mark.slow),
+        pytest.param((1, 4, 1), marks=pytest.mark.rehearsal),
+        pytest.param((1, 4, 4), marks=pytest.mark.rehearsal),
+    ],
+)
 def test_a_mesh_equals_one_device(mesh):
     assert_same(outcome(examples(), mesh=mesh))
 
 
-@pytest.mark.parametrize("mesh", [(1, 1, 4), pytest.param((1, 4, 4), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("mesh", [(1, 1, 4), pytest.param((1, 4, 4), marks=pytest.mark.rehearsal)])
 def test_no_token_is_dropped_when_all_choose_the_same_experts(mesh):
     bias = np.float32([10] * 3 + [0] * 13)
     expected = outcome(examples(), bias=bias)
@@ -116,7 +125,7 @@ def test_no_token_is_dropped_when_all_choose_the_same_experts(mesh):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mesh", [(3, 1, 1), (1, 2, 3)])
+@pytest.mark.parametrize("mesh", [(3, 1, 1), pytest.param((1, 2, 3), marks=pytest.mark.rehearsal)])
 def test_a_mesh_that_divides_little_with_accumulation(mesh):
     assert_same(outcome(examples(), mesh=mesh, step=dataclasses.replace(STEP, accumulation=2)))
 
@@ -124,7 +133,10 @@ def test_a_mesh_that_divides_little_with_accumulation(mesh):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "execution",
-    [Execution(recompute="none"), Execution(recompute="selective", kernels=Kernels(scan="pallas_tpu_interpret"))],
+    [
+        pytest.param(Execution(recompute="none"), marks=pytest.mark.rehearsal),
+        Execution(recompute="selective", kernels=Kernels(scan="pallas_tpu_interpret")),
+    ],
 )
 def test_recomputation_and_kernels_change_nothing(execution):
     assert_same(outcome(examples(), execution=execution))

@@ -100,6 +100,7 @@ def test_a_resumed_run_repeats_an_uninterrupted_one_exactly(settings, tmp_path, 
     assert losses(fine_tune(settings)) == losses(read_jsonl(tmp_path / "whole" / "metrics.jsonl"))  # nothing left to do
 
 
+@pytest.mark.slow
 def test_bfloat16_moments_learn_alike_and_resume_exactly_or_as_float32(settings, tmp_path):
     expected = losses(fine_tune(changed(settings, output=str(tmp_path / "float32"))))
     narrow = changed(settings, optimizer=changed(CONSTANT, moments_dtype="bfloat16"))
@@ -110,6 +111,7 @@ def test_bfloat16_moments_learn_alike_and_resume_exactly_or_as_float32(settings,
     assert losses(fine_tune(settings)) == pytest.approx(expected, rel=2e-3)
 
 
+@pytest.mark.slow
 def test_a_run_resumes_on_another_mesh_in_that_meshs_layout(settings, tmp_path):
     expected = fine_tune(changed(settings, output=str(tmp_path / "whole")))
     fine_tune(changed(settings, steps=2, mesh=MeshShape(2, 1, 4), accumulation=4))
@@ -162,6 +164,7 @@ def test_frozen_and_unreached_parts_stay_as_they_were(settings):
     assert moved == {path for path in before if path.startswith("language.") and path != "language.embeddings"}
 
 
+@pytest.mark.slow
 def test_a_run_on_top_of_a_run_outlives_it(settings, tmp_path):
     fine_tune(changed(settings, steps=2))
     first = saved_weights(settings.output)

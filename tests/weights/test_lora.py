@@ -68,7 +68,7 @@ def assert_every_adapter_gets_a_gradient(folder, ids, scan):
         assert np.isfinite(gradient).all() and gradient.any() == path.endswith(".b"), path
 
 
-@pytest.mark.parametrize("scan", ["xla", *(pytest.param(scan, marks=pytest.mark.slow) for scan in OTHER_SCANS)])
+@pytest.mark.parametrize("scan", ["xla", *(pytest.param(scan, marks=pytest.mark.rehearsal) for scan in OTHER_SCANS)])
 def test_every_adapter_of_the_language_model_gets_a_gradient(one_of_each, scan):
     assert_every_adapter_gets_a_gradient(one_of_each, ["text-turns"], scan)
 
@@ -78,6 +78,7 @@ def test_every_adapter_of_the_towers_and_projectors_gets_a_gradient():
     assert_every_adapter_gets_a_gradient(CHECKPOINT, ["video-audio", "image-small"], "xla")
 
 
+@pytest.mark.slow
 def test_each_adapter_acts_alike_in_scoring_prefill_and_decoding(one_of_each):
     base, prompt = load_float32(one_of_each, EVERY_LAYER), prepare(one_of_each, "text-short")
     engine = Engine(base, Tokenizer(one_of_each / "tokenizer.json"), slots=1, context=64)
